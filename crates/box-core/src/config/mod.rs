@@ -1,0 +1,342 @@
+//! `box.toml`, checked and resolved against the command that uses it.
+
+mod caller;
+mod egress;
+mod loader;
+mod process;
+mod raw;
+
+use std::collections::BTreeMap;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::caller::{Caller, search};
+pub use self::egress::Route;
+use self::loader::Loader;
+pub use self::process::{CA_VARIABLES, Process};
+pub(crate) use self::process::{Grant, Right};
+use crate::host::{HostPattern, Network};
+use crate::paths::{Traced, expand, resolve_existing, too_broad, within};
+use crate::pattern::PathPattern;
+use crate::policy::Policy;
+use crate::text::sha256_hex;
+use crate::{LoadError, SourceFile};
+
+pub const FILE_NAME: &str = "box.toml";
+const MAX_NAME: usize = 32;
+const MAX_TABLE_NAME: usize = 128;
+
+/// The texts that define a box. With no `config`, the built-in defaults apply.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sources {
+    pub config: Option<SourceFile>,
+    pub policy: Option<SourceFile>,
+}
+
+/// What the command line adds for one run.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Overrides {
+    pub name: Option<String>,
+    pub read: Vec<PathBuf>,
+    pub write: Vec<PathBuf>,
+    pub allow_hosts: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct Config {
+    pub box_dir: PathBuf,
+    pub home: Traced,
+    pub workspace: PathBuf,
+    pub agent: Process,
+    pub mcp: BTreeMap<String, Process>,
+    pub routes: Vec<Route>,
+    pub notices: Vec<String>,
+    network: Network,
+    pub(crate) labels: Vec<(String, Vec<PathPattern>)>,
+    pub(crate) log_reads: bool,
+    /// The configuration and policy, which no sandbox may change.
+    pub(crate) own_files: Vec<Traced>,
+    /// The directories of this box and of all others, which no sandbox may see.
+    pub(crate) state: Vec<PathBuf>,
+}
+
+/// Runs `use_it` on the parsed file. No file reads as an empty one in the working directory.
+fn with_document<T>(
+    config: Option<&SourceFile>,
+    caller: &Caller,
+    use_it: impl FnOnce(&Loader, raw::Document, Vec<String>) -> Result<T, LoadError>,
+) -> Result<T, LoadError> {
+    let empty = SourceFile { path: caller.cwd.join(FILE_NAME), text: String::new() };
+    let file = config.unwrap_or(&empty);
+    let (document, notices) = raw::Document::parse(file)?;
+    let base = file.path.parent().unwrap_or(&caller.cwd);
+    use_it(&Loader { file, base, home: &caller.home()?.real, caller }, document, notices)
+}
+
+impl Sources {
+    pub fn read(path: &Path, caller: &Caller) -> Result<Self, LoadError> {
+        let path = expand(path, &caller.cwd, &caller.home()?.real);
+        // The directory is resolved so that two spellings of one file are one box.
+        let path = match (path.parent(), path.file_name()) {
+            (Some(directory), Some(name)) => resolve_existing(directory).join(name),
+            _ => path,
+        };
+        let config = SourceFile::read(&path)?;
+        let policy = with_document(Some(&config), caller, |loader, document, _| {
+            let Some(key) = document.policy else { return Ok(None) };
+            let source = match key.get_ref() {
+                raw::PolicyKey::Path(source) => source,
+                raw::PolicyKey::Table { source, enforcement } => {
+                    let enforcement = enforcement.clone().map(|text| raw::Text::new(key.span(), text));
+                    loader.choice(&enforcement, &["enforce"], &["log_only"])?;
+                    source
+                }
+            };
+            let path = loader.path(source);
+            let missing = format!("the policy {} does not exist", path.display());
+            loader.require(&key, path.exists(), &missing, "create it, or correct the path")?;
+            SourceFile::read(&path).map(Some)
+        })?;
+        Ok(Self { config: Some(config), policy })
+    }
+
+    /// The directory of the box, whether or not the rest of the configuration is valid.
+    pub fn box_dir(&self, caller: &Caller, overrides: &Overrides) -> Result<PathBuf, LoadError> {
+        with_document(self.config.as_ref(), caller, |loader, document, _| {
+            Ok(resolve_existing(&loader.locate(&document, overrides)?.0))
+        })
+    }
+}
+
+impl Loader<'_> {
+    /// The box's directory as written, and its workspace.
+    fn locate(
+        &self,
+        document: &raw::Document,
+        overrides: &Overrides,
+    ) -> Result<(PathBuf, PathBuf), LoadError> {
+        let workspace = match &document.agent.workspace {
+            Some(text) => self.workspace(text)?,
+            None => self.caller.cwd.clone(),
+        };
+        let mut name = document.name.as_ref().map(|name| self.name(name, MAX_NAME)).transpose()?;
+        if let Some(flag) = &overrides.name {
+            if !loader::is_name(flag, MAX_NAME) {
+                let fix = loader::name_rule(MAX_NAME);
+                return Err(LoadError::about("--name", "it is not a valid name", fix));
+            }
+            if let Some(fixed) = &document.box_dir {
+                let cause = "--name cannot choose another box when `box_dir` is set";
+                self.require(fixed, name.as_ref() == Some(flag), cause, "drop one of the two")?;
+            }
+            name = Some(flag.clone());
+        }
+        let box_dir = match &document.box_dir {
+            Some(text) => self.path(text.get_ref()),
+            None => {
+                let key = sha256_hex(workspace.as_os_str().as_bytes());
+                let name = name.as_deref().unwrap_or("default");
+                self.caller.state_root()?.join(format!("{name}-{}", &key[..16]))
+            }
+        };
+        Ok((box_dir, workspace))
+    }
+
+    fn labels(
+        &self,
+        document: &raw::Document,
+        workspace: &Path,
+    ) -> Result<Vec<(String, Vec<PathPattern>)>, LoadError> {
+        // A run started in a subdirectory moves the default workspace, and must not shed its labels.
+        let mut bases = vec![workspace];
+        if document.agent.workspace.is_none() && workspace != self.base && within(workspace, self.base) {
+            bases.push(self.base);
+        }
+        let label = |(name, globs): (&raw::Text, &Vec<raw::Text>)| {
+            let text = name.get_ref();
+            let valid = text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+                && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+            let fix = "use letters, digits and `_`, starting with a letter";
+            self.require(name, valid, "a policy could not name this label", fix)?;
+            let patterns = globs.iter().map(|glob| self.pattern(glob, &bases));
+            Ok((text.clone(), patterns.collect::<Result<_, _>>()?))
+        };
+        document.labels.iter().map(label).collect()
+    }
+
+    fn servers(
+        &self,
+        tables: &raw::Table<raw::Process>,
+        state: &[PathBuf],
+    ) -> Result<BTreeMap<String, Process>, LoadError> {
+        let server = |(name, table): (&raw::Text, &raw::Process)| {
+            self.choice(&table.kind, &["stdio"], &["http"])?;
+            self.require(name, !table.command.is_empty(), "it has no command", "add `command`")?;
+            let process = Process { any_program: true, ..self.process(table, state)? };
+            Ok((self.name(name, MAX_TABLE_NAME)?, process))
+        };
+        tables.iter().map(server).collect()
+    }
+
+    fn network(&self, table: &raw::Network) -> Result<Network, LoadError> {
+        Ok(Network {
+            open: self.choice(&table.mode, &["blocked", "open"], &["common"])? == "open",
+            allow: self.hosts(&table.allow)?,
+            deny: self.hosts(&table.deny)?,
+            allow_private: self.hosts(&table.allow_private)?,
+        })
+    }
+}
+
+impl Config {
+    pub fn load(sources: &Sources, caller: &Caller, overrides: &Overrides) -> Result<Self, LoadError> {
+        refuse_layers(sources, caller)?;
+        with_document(sources.config.as_ref(), caller, |loader, document, notices| {
+            let (box_dir, workspace) = loader.locate(&document, overrides)?;
+            let state_root = caller.state_root()?;
+            let policy = sources.policy.iter().map(|policy| &policy.path);
+            let own_files = [&loader.file.path, &box_dir, &state_root].into_iter().chain(policy);
+            let own_files: Vec<_> = own_files.map(|path| Traced::partial(path)).collect();
+            let box_dir = resolve_existing(&box_dir);
+            if let Some(text) = &document.box_dir {
+                let encloses = |path: &Path| within(path, &box_dir);
+                loader.require(
+                    text,
+                    ![&workspace, loader.base, loader.home].into_iter().any(encloses),
+                    "`box_dir` holds the workspace, this file or your home",
+                    "give it a directory of its own, or remove the key",
+                )?;
+            }
+            if let Some(kind) = &document.agent.kind {
+                loader.require(kind, false, "unknown key `type`", "remove it: only `[mcp.*]` has one")?;
+            }
+            loader.choice(&document.containment.mode, &["auto", "namespaces"], &["landlock"])?;
+
+            let state = vec![
+                box_dir.clone(),
+                resolve_existing(&state_root),
+                resolve_existing(&caller.config_root()?),
+            ];
+            let mcp = loader.servers(&document.mcp, &state)?;
+            let mut users = vec!["agent".to_owned()];
+            users.extend(mcp.keys().map(|name| format!("mcp.{name}")));
+            let mut config = Self {
+                home: caller.home()?,
+                agent: loader.process(&document.agent, &state)?,
+                routes: loader.routes(&document.egress, &users)?,
+                network: loader.network(&document.network)?,
+                labels: loader.labels(&document, &workspace)?,
+                log_reads: document.log.reads,
+                box_dir,
+                workspace,
+                mcp,
+                notices,
+                own_files,
+                state,
+            };
+            if sources.config.is_none() {
+                config.grant_defaults()?;
+            }
+            config.apply(overrides, caller)?;
+            Ok(config)
+        })
+    }
+
+    /// With no file the agent gets its workspace and any program.
+    fn grant_defaults(&mut self) -> Result<(), LoadError> {
+        if too_broad(&self.workspace, &self.home.real) {
+            return Err(LoadError::about(
+                self.workspace.display(),
+                "with no box.toml the working directory is granted, and this one holds your home \
+                 or the host's own state",
+                "change to a project's directory, or pass --config",
+            ));
+        }
+        self.agent.any_program = true;
+        self.grant("the working directory", &self.workspace.clone(), &[Right::Read, Right::Write])
+    }
+
+    fn apply(&mut self, overrides: &Overrides, caller: &Caller) -> Result<(), LoadError> {
+        for (flag, paths, rights) in [
+            ("--read", &overrides.read, &[Right::Read][..]),
+            ("--write", &overrides.write, &[Right::Read, Right::Write]),
+        ] {
+            for path in paths {
+                self.grant(flag, &expand(path, &caller.cwd, &self.home.real), rights)?;
+            }
+        }
+        for host in &overrides.allow_hosts {
+            self.agent.hosts.push(HostPattern::parse(host).map_err(|m| m.about("--allow-host"))?);
+        }
+        Ok(())
+    }
+
+    fn grant(&mut self, origin: &str, path: &Path, rights: &[Right]) -> Result<(), LoadError> {
+        for &right in rights {
+            let grant = Grant::new(path, right, &self.home.real, &self.state);
+            self.agent.grants.push(grant.map_err(|mistake| mistake.about(origin))?);
+        }
+        Ok(())
+    }
+
+    pub fn load_policy(&self, sources: &Sources) -> Result<Policy, LoadError> {
+        let labels = self.labels.iter().map(|(name, _)| name.clone()).collect();
+        match &sources.policy {
+            Some(file) => Policy::load(file, labels, &self.home.real),
+            None => Ok(Policy::default()),
+        }
+    }
+
+    pub(crate) fn processes(&self) -> impl Iterator<Item = &Process> {
+        [&self.agent].into_iter().chain(self.mcp.values())
+    }
+
+    /// The hosts of one sandbox. An MCP server gets only those that its own table names.
+    pub fn network_for(&self, role: &Role, process: &Process) -> Network {
+        let mut network = self.network.clone();
+        if matches!(role, Role::Server(_)) {
+            network.open = false;
+            network.allow.clear();
+        }
+        network.allow.extend(process.hosts.iter().cloned());
+        network
+    }
+}
+
+/// Which table a sandbox runs. Its text form is `input.source`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Role {
+    Agent,
+    Server(String),
+}
+
+impl std::fmt::Display for Role {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Agent => f.write_str("agent"),
+            Self::Server(name) => write!(f, "mcp.{name}"),
+        }
+    }
+}
+
+/// Rules in a system or user layer must not be silently ignored.
+fn refuse_layers(sources: &Sources, caller: &Caller) -> Result<(), LoadError> {
+    let loaded = |path: &Path| {
+        let mut files = sources.config.iter().chain(&sources.policy);
+        files.any(|file| resolve_existing(&file.path) == resolve_existing(path))
+    };
+    for directory in [PathBuf::from("/etc/box"), caller.config_root()?] {
+        for path in [FILE_NAME, "policy.dw"].map(|name| directory.join(name)) {
+            if path.exists() && !loaded(&path) {
+                return Err(LoadError::about(
+                    path.display(),
+                    "system and user layers are not implemented in this version of box",
+                    "move its rules into this box's own files",
+                ));
+            }
+        }
+    }
+    Ok(())
+}

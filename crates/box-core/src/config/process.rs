@@ -1,0 +1,200 @@
+//! Process tables: a command and what its sandbox is granted.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::{Loader, raw};
+use crate::host::HostPattern;
+use crate::paths::{Traced, expand, too_broad, within};
+use crate::pattern::PathPattern;
+use crate::source::Mistake;
+use crate::{FileOperation, LoadError};
+
+/// The variables that point TLS clients at the gateway's CA.
+pub const CA_VARIABLES: &[&str] = &[
+    "AWS_CA_BUNDLE",
+    "CARGO_HTTP_CAINFO",
+    "CODEX_CA_CERTIFICATE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_FILE",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Right {
+    Metadata,
+    List,
+    Read,
+    Write,
+    /// Includes reading, without which neither a script nor a library loads.
+    Exec,
+}
+
+impl Right {
+    pub(crate) fn covers(self, operation: FileOperation) -> bool {
+        match self {
+            Self::Metadata => false,
+            Self::List => operation == FileOperation::Enumerate,
+            Self::Read | Self::Exec => !operation.changes(),
+            Self::Write => operation.changes(),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Grant {
+    pub(crate) path: Traced,
+    pub(crate) right: Right,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Process {
+    pub command: Vec<String>,
+    pub workspace: Option<PathBuf>,
+    pub env: BTreeMap<String, String>,
+    pub env_pass: Vec<String>,
+    pub(crate) grants: Vec<Grant>,
+    pub(crate) deny: Vec<PathPattern>,
+    pub(crate) deny_write: Vec<PathPattern>,
+    pub(crate) sockets: Vec<Traced>,
+    pub(crate) hosts: Vec<HostPattern>,
+    /// Whether whatever it launches is permitted, unless a rule forbids it.
+    pub(crate) any_program: bool,
+}
+
+impl Grant {
+    /// `state` is the box's own directories, which no grant may name.
+    pub(super) fn new(path: &Path, right: Right, home: &Path, state: &[PathBuf]) -> Result<Self, Mistake> {
+        let shown = path.display();
+        let path = Traced::new(path).map_err(|error| {
+            Mistake::new(format!("cannot grant {shown}: {error}"), "create it, or remove the grant")
+        })?;
+        if too_broad(&path.real, home) {
+            return Err(Mistake::new(
+                format!("{shown} is too broad to grant: it holds your home or the host's own state"),
+                "name the directories inside it that are needed",
+            ));
+        }
+        if state.iter().any(|own| within(&path.real, own)) {
+            return Err(Mistake::new(
+                format!("{shown} is part of box's own state, which no sandbox may see"),
+                "remove the grant, or move `box_dir`",
+            ));
+        }
+        Ok(Self { path, right })
+    }
+}
+
+impl Loader<'_> {
+    pub(super) fn process(&self, raw: &raw::Process, state: &[PathBuf]) -> Result<Process, LoadError> {
+        if let Some(contain) = raw.network.contain_egress.as_ref().filter(|on| !on.get_ref()) {
+            return Err(self.unimplemented(contain, "`contain_egress = false`"));
+        }
+        if let Some(word) = raw.command.iter().find(|word| word.get_ref().contains("${OTEL_")) {
+            return Err(self.unimplemented(word, "expanding telemetry variables"));
+        }
+        for text in raw.command.iter().chain(raw.env.values()) {
+            self.require(text, !text.get_ref().contains('\0'), "it holds a NUL", "remove it")?;
+        }
+        for name in raw.env.keys().chain(&raw.env_pass) {
+            self.variable(name)?;
+        }
+        let mut command: Vec<_> = raw.command.iter().map(|word| word.get_ref().clone()).collect();
+        if let Some(program) = command.first_mut().filter(|program| program.contains('/')) {
+            *program = self.path(program).to_string_lossy().into_owned();
+        }
+        let patterns = |list: &[raw::Text]| -> Result<Vec<_>, LoadError> {
+            list.iter().map(|text| self.pattern(text, &[self.base])).collect()
+        };
+        Ok(Process {
+            command,
+            workspace: raw.workspace.as_ref().map(|text| self.workspace(text)).transpose()?,
+            env: raw.env.iter().map(|(k, v)| (k.get_ref().clone(), v.get_ref().clone())).collect(),
+            env_pass: raw.env_pass.iter().map(|name| name.get_ref().clone()).collect(),
+            grants: self.grants(&raw.filesystem, state)?,
+            deny: patterns(&raw.filesystem.deny)?,
+            deny_write: patterns(&raw.filesystem.deny_write)?,
+            sockets: self.sockets(&raw.sockets)?,
+            hosts: self.hosts(&raw.network.allow)?,
+            any_program: false,
+        })
+    }
+
+    fn grants(&self, lists: &raw::Filesystem, state: &[PathBuf]) -> Result<Vec<Grant>, LoadError> {
+        let mut grants = Vec::new();
+        for (list, right, single) in [
+            (&lists.read, Right::Read, false),
+            (&lists.write, Right::Write, false),
+            (&lists.read_file, Right::Read, true),
+            (&lists.write_file, Right::Write, true),
+            (&lists.list, Right::List, false),
+            (&lists.metadata, Right::Metadata, false),
+            (&lists.exec, Right::Exec, false),
+        ] {
+            for text in list {
+                self.require(text, !text.get_ref().is_empty(), "the path is empty", "name a path")?;
+                let grant = Grant::new(&self.path(text.get_ref()), right, self.home, state)
+                    .map_err(|mistake| self.at(text, mistake))?;
+                self.require(
+                    text,
+                    !(single && grant.path.real.is_dir()),
+                    "it is a directory, and this list takes files",
+                    "move it to `read` or `write`",
+                )?;
+                grants.push(grant);
+            }
+        }
+        Ok(grants)
+    }
+
+    /// A socket whose variable is unset, or that is not there, is simply not reachable.
+    fn sockets(&self, list: &[raw::Text]) -> Result<Vec<Traced>, LoadError> {
+        let mut sockets = Vec::new();
+        for text in list {
+            let written = text.get_ref();
+            let path = match written.strip_prefix('$') {
+                Some(rest) => {
+                    let (name, below) = rest.split_once('/').unwrap_or((rest, ""));
+                    let Some(value) = self.caller.var(name) else { continue };
+                    expand(Path::new(value).join(below), &self.caller.cwd, self.home)
+                }
+                None => self.path(written),
+            };
+            if let Ok(socket) = Traced::new(&path) {
+                use std::os::unix::fs::FileTypeExt;
+                let is_socket = socket.real.metadata().is_ok_and(|m| m.file_type().is_socket());
+                self.require(text, is_socket, "it is not a socket", "name the socket itself")?;
+                sockets.push(socket);
+            }
+        }
+        Ok(sockets)
+    }
+
+    pub(super) fn workspace(&self, text: &raw::Text) -> Result<PathBuf, LoadError> {
+        let path = self.path(text.get_ref());
+        path.canonicalize().ok().filter(|real| real.is_dir()).ok_or_else(|| {
+            let cause = format!("{} is not a directory", path.display());
+            self.at(text, Mistake::new(cause, "create it, or name another workspace"))
+        })
+    }
+
+    pub(super) fn variable(&self, name: &raw::Text) -> Result<String, LoadError> {
+        let text = name.get_ref();
+        self.require(
+            name,
+            !text.is_empty() && !text.contains(['=', '\0']),
+            "it is not a variable's name",
+            "write the name alone",
+        )?;
+        self.require(
+            name,
+            text != "PWD" && !CA_VARIABLES.contains(&text.as_str()),
+            &format!("box sets {text} itself"),
+            "remove it; to trust another CA upstream, set SSL_CERT_FILE for `box`",
+        )?;
+        Ok(text.clone())
+    }
+}

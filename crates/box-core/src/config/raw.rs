@@ -1,0 +1,216 @@
+//! `box.toml` as written: its keys, their types and their places.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue, Deserializer};
+
+use crate::{LoadError, SourceFile};
+
+pub(super) type Text = Spanned<String>;
+pub(super) type Table<T> = BTreeMap<Text, T>;
+
+/// Keys that would be accepted and then not enforced. `*` is any name.
+const UNIMPLEMENTED: &[&str] = &[
+    "agent.ingress",
+    "approvals",
+    "egress.*.backends",
+    "egress.*.secret.param",
+    "experimental-features",
+    "gateway",
+    "limits.memory",
+    "limits.processes",
+    "limits.time",
+    "mcp.*.argument_wildcards",
+    "mcp.*.backends",
+    "mcp.*.destinations",
+    "mcp.*.secret",
+    "network.passthrough",
+    "network.publish",
+    "presets",
+    "secret-source",
+    "telemetry",
+    "tool",
+];
+
+/// Strands Box keys for macOS or for its embedded interpreters.
+const MEANINGLESS: &[&str] = &[
+    "agent.file-watching",
+    "file-attributes",
+    "limits.shell",
+    "mcp.*.file-watching",
+    "monty",
+    "tool.*.file-watching",
+];
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Document {
+    pub name: Option<Text>,
+    pub box_dir: Option<Text>,
+    pub policy: Option<Spanned<PolicyKey>>,
+    pub agent: Process,
+    pub mcp: Table<Process>,
+    pub egress: Table<Egress>,
+    pub network: Network,
+    pub labels: Table<Vec<Text>>,
+    pub log: Log,
+    pub containment: Containment,
+    #[serde(rename = "limits")]
+    _limits: Empty,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Empty {}
+
+#[derive(Deserialize)]
+#[serde(untagged, deny_unknown_fields, expecting = "expected a path, or a table with `source`")]
+pub(super) enum PolicyKey {
+    Path(String),
+    Table { source: String, enforcement: Option<String> },
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Process {
+    #[serde(rename = "type")]
+    pub kind: Option<Text>,
+    pub command: Vec<Text>,
+    pub workspace: Option<Text>,
+    pub env: Table<Text>,
+    pub env_pass: Vec<Text>,
+    pub sockets: Vec<Text>,
+    pub filesystem: Filesystem,
+    pub network: ProcessNetwork,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Filesystem {
+    pub read: Vec<Text>,
+    pub write: Vec<Text>,
+    pub read_file: Vec<Text>,
+    pub write_file: Vec<Text>,
+    pub list: Vec<Text>,
+    pub metadata: Vec<Text>,
+    pub exec: Vec<Text>,
+    pub deny: Vec<Text>,
+    pub deny_write: Vec<Text>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct ProcessNetwork {
+    pub contain_egress: Option<Spanned<bool>>,
+    pub allow: Vec<Text>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Egress {
+    pub destinations: Vec<Text>,
+    pub protocol: Option<Text>,
+    pub secret: Secret,
+    pub used_by: Option<Vec<Text>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Secret {
+    #[serde(rename = "ref")]
+    pub reference: Text,
+    pub env: Option<Text>,
+    pub placement: Option<Text>,
+    pub header: Option<Text>,
+    pub prefix: Option<Text>,
+    pub inject: Option<Text>,
+    pub phantom_prefix: Option<Text>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Network {
+    pub mode: Option<Text>,
+    pub allow: Vec<Text>,
+    pub deny: Vec<Text>,
+    pub allow_private: Vec<Text>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Log {
+    pub reads: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Containment {
+    pub mode: Option<Text>,
+}
+
+impl Document {
+    /// Also returns a notice for each key that has no meaning here.
+    pub fn parse(file: &SourceFile) -> Result<(Self, Vec<String>), LoadError> {
+        let located = |error: toml::de::Error| {
+            let (cause, fix) = explain(error.message());
+            let offset = error.span().map_or(0, |span| span.start);
+            file.error(offset, cause, fix)
+        };
+        let mut table = DeTable::parse(&file.text).map_err(located)?;
+        let mut notices = Vec::new();
+        screen(file, table.get_mut(), &mut Vec::new(), &mut notices)?;
+        Ok((Self::deserialize(Deserializer::from(table)).map_err(located)?, notices))
+    }
+}
+
+fn screen(
+    file: &SourceFile,
+    table: &mut DeTable,
+    path: &mut Vec<String>,
+    notices: &mut Vec<String>,
+) -> Result<(), LoadError> {
+    let mut ignored = Vec::new();
+    for (key, value) in table.iter_mut() {
+        path.push(key.get_ref().to_string());
+        let listed = |pattern: &&str| {
+            pattern.split('.').count() == path.len()
+                && pattern.split('.').zip(&*path).all(|(part, name)| part == "*" || part == name)
+        };
+        let (name, offset) = (path.join("."), key.span().start);
+        if UNIMPLEMENTED.iter().any(listed) {
+            let cause = format!("`{name}` is not implemented in this version of box");
+            return Err(file.error(offset, cause, "remove it"));
+        } else if MEANINGLESS.iter().any(listed) {
+            notices.push(format!("{}: `{name}` has no meaning here", file.place(offset)));
+            ignored.push(key.clone());
+        } else if let DeValue::Table(inner) = value.get_mut() {
+            screen(file, inner, path, notices)?;
+        }
+        path.pop();
+    }
+    for key in ignored {
+        table.remove(&key);
+    }
+    Ok(())
+}
+
+/// Splits serde's message into a cause and a fix.
+fn explain(message: &str) -> (String, String) {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let fix = match quoted.next() {
+        Some(key) if message.starts_with("unknown field") => {
+            let nearest = quoted.min_by_key(|valid| strsim::damerau_levenshtein(key, valid));
+            let fix = nearest.map_or("remove it".into(), |key| {
+                format!("remove it, or use the nearest valid key, `{key}`")
+            });
+            return (format!("unknown key `{key}`"), fix);
+        }
+        Some(key) if message.starts_with("missing field") => format!("add `{key}` to this table"),
+        _ if message.contains("duplicate key") => "keep one of the two".into(),
+        _ if message.contains("a sequence") => "write a list in brackets, like [\"a\"]".into(),
+        _ => "correct it; docs/configuration.md shows each key and its type".into(),
+    };
+    (message.trim_end().to_owned(), fix)
+}

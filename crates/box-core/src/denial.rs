@@ -1,0 +1,73 @@
+//! Why a request was refused, in the words that the agent and the person read.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use crate::text::{clip, printable};
+
+/// A rule that refuses, by its id and its description.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reason {
+    pub id: Cow<'static, str>,
+    pub description: Option<Cow<'static, str>>,
+}
+
+impl Reason {
+    pub fn new(id: &'static str, description: impl Into<Cow<'static, str>>) -> Self {
+        Self { id: id.into(), description: Some(description.into()) }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Cause {
+    /// Never empty.
+    Forbidden(Vec<Reason>),
+    NoPermit {
+        remedy: &'static str,
+    },
+    Fault(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Denial {
+    pub(crate) subject: String,
+    pub(crate) cause: Cause,
+}
+
+impl Denial {
+    /// The id of the first rule that refused.
+    pub fn rule(&self) -> &str {
+        match &self.cause {
+            Cause::Forbidden(reasons) => &reasons[0].id,
+            Cause::NoPermit { .. } => "default-deny",
+            Cause::Fault(_) => "fault",
+        }
+    }
+}
+
+impl fmt::Display for Denial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let tail = match &self.cause {
+            Cause::Forbidden(reasons) => reasons
+                .iter()
+                .map(|Reason { id, description }| match description {
+                    Some(description) => format!("[policy: {id}]: {description}"),
+                    None => format!("[policy: {id}]."),
+                })
+                .collect::<Vec<_>>()
+                .join("; "),
+            Cause::NoPermit { remedy } => {
+                format!("[default-deny]: No permit policy matched this request. {remedy}")
+            }
+            Cause::Fault(cause) => {
+                format!("because the request could not be evaluated. Cause: {cause}")
+            }
+        };
+        let subject = printable(&self.subject);
+        let message =
+            format!("policy denied this operation on '{}' {}", clip(&subject, 1024), printable(&tail));
+        f.write_str(&clip(&message, 4096))
+    }
+}
+
+impl std::error::Error for Denial {}

@@ -1,0 +1,372 @@
+//! The vocabulary of the event log.
+//!
+//! Dogwood does not check events against the schema, and a missing field silently fails to match,
+//! so every request is built by a constructor that supplies all of its fields.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Reason;
+use crate::host::Host;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "&str", try_from = "String")]
+pub enum Action {
+    FsRead,
+    FsWrite,
+    FsDelete,
+    FsMove,
+    NetConnect,
+    HttpRequest,
+    ShellExec,
+    ShellSpawn,
+    McpCall,
+}
+
+impl Action {
+    pub(crate) const ALL: [Self; 9] = [
+        Self::FsRead,
+        Self::FsWrite,
+        Self::FsDelete,
+        Self::FsMove,
+        Self::NetConnect,
+        Self::HttpRequest,
+        Self::ShellExec,
+        Self::ShellSpawn,
+        Self::McpCall,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::FsRead => "fs:read",
+            Self::FsWrite => "fs:write",
+            Self::FsDelete => "fs:delete",
+            Self::FsMove => "fs:move",
+            Self::NetConnect => "net:connect",
+            Self::HttpRequest => "http:request",
+            Self::ShellExec => "shell:exec",
+            Self::ShellSpawn => "shell:spawn",
+            Self::McpCall => "mcp:call",
+        }
+    }
+
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|action| action.name() == name)
+    }
+
+    pub(crate) fn is_file(self) -> bool {
+        matches!(self, Self::FsRead | Self::FsWrite | Self::FsDelete | Self::FsMove)
+    }
+
+    /// What would help when no permit matched.
+    pub(crate) fn remedy(self) -> &'static str {
+        match self {
+            Self::FsRead => "To allow it, add the path to `filesystem.read` in box.toml.",
+            Self::FsWrite | Self::FsDelete | Self::FsMove => {
+                "To allow it, add the path to `filesystem.write` in box.toml."
+            }
+            Self::NetConnect | Self::HttpRequest => {
+                "To allow it, add the host to `[network] allow` in box.toml."
+            }
+            Self::ShellExec | Self::ShellSpawn => {
+                "To allow it, permit `shell:spawn` for the program or add it to `filesystem.exec`."
+            }
+            Self::McpCall => "To allow it, permit `mcp:call` for this server in the policy.",
+        }
+    }
+}
+
+impl From<Action> for &str {
+    fn from(action: Action) -> Self {
+        action.name()
+    }
+}
+
+impl TryFrom<String> for Action {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        Self::named(&name).ok_or_else(|| format!("unknown action `{name}`"))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileOperation {
+    ReadContent,
+    Enumerate,
+    WriteContent,
+    CreateDir,
+    /// Mode, owner, times and extended attributes.
+    SetPermissions,
+    Symlink,
+    RemoveFile,
+    RemoveDir,
+    Rename,
+}
+
+impl FileOperation {
+    pub fn action(self) -> Action {
+        match self {
+            Self::ReadContent | Self::Enumerate => Action::FsRead,
+            Self::WriteContent | Self::CreateDir | Self::SetPermissions | Self::Symlink => Action::FsWrite,
+            Self::RemoveFile | Self::RemoveDir => Action::FsDelete,
+            Self::Rename => Action::FsMove,
+        }
+    }
+
+    pub fn changes(self) -> bool {
+        self.action() != Action::FsRead
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::ReadContent => "read_content",
+            Self::Enumerate => "enumerate",
+            Self::WriteContent => "write_content",
+            Self::CreateDir => "create_dir",
+            Self::SetPermissions => "set_permissions",
+            Self::Symlink => "symlink",
+            Self::RemoveFile => "remove_file",
+            Self::RemoveDir => "remove_dir",
+            Self::Rename => "rename",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Kind {
+    Request,
+    Granted,
+    Response,
+    Error,
+    /// A question about a request that is not being made. No rule can match it and it is not kept.
+    #[serde(skip)]
+    Probe,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Request => "request",
+            Self::Granted => "granted",
+            Self::Response => "response",
+            Self::Error => "error",
+            Self::Probe => "probe",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum Value {
+    Bool(bool),
+    Int(i64),
+    /// A string, or the id of an `operation` or a `result`.
+    Text(Cow<'static, str>),
+    /// A set of strings, or the names of the labels that hold.
+    Set(Vec<String>),
+}
+
+impl Value {
+    pub fn text(text: impl Into<String>) -> Self {
+        Self::Text(text.into().into())
+    }
+
+    pub fn as_str(&self) -> Option<&str> {
+        match self {
+            Self::Text(text) => Some(text),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Fields(Vec<(Cow<'static, str>, Value)>);
+
+impl Fields {
+    pub fn new(fields: impl IntoIterator<Item = (&'static str, Value)>) -> Self {
+        // Room for what the log adds, so that a file decision allocates this once.
+        let mut all = Vec::with_capacity(6);
+        all.extend(fields.into_iter().map(|(name, value)| (name.into(), value)));
+        Self(all)
+    }
+
+    pub fn set(&mut self, name: &'static str, value: Value) {
+        match self.0.iter_mut().find(|(own, _)| own == name) {
+            Some((_, slot)) => *slot = value,
+            None => self.0.push((name.into(), value)),
+        }
+    }
+
+    pub fn set_text(&mut self, name: &'static str, text: Option<impl Into<String>>) {
+        if let Some(text) = text {
+            self.set(name, Value::text(text));
+        }
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Value> {
+        self.iter().find_map(|(own, value)| (own == name).then_some(value))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.0.iter().map(|(name, value)| (name.as_ref(), value))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn is_labelled(&self) -> bool {
+        matches!(self.get("labels"), Some(Value::Set(held)) if !held.is_empty())
+    }
+
+    pub fn has_label(&self, label: &str) -> bool {
+        matches!(self.get("labels"), Some(Value::Set(held)) if held.iter().any(|own| own == label))
+    }
+}
+
+impl Serialize for Fields {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter())
+    }
+}
+
+impl<'de> Deserialize<'de> for Fields {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self(BTreeMap::deserialize(deserializer)?.into_iter().collect()))
+    }
+}
+
+/// One entry of the log. Its JSON form is the format of the history.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Event {
+    /// Nanoseconds since the Unix epoch.
+    pub time: i64,
+    pub kind: Kind,
+    pub action: Action,
+    /// The time of the request that this event belongs to, which no other request shares.
+    pub request: i64,
+    pub input: Fields,
+    #[serde(default, skip_serializing_if = "Fields::is_empty")]
+    pub output: Fields,
+}
+
+/// What the configuration says about a request, apart from the policy.
+#[derive(Clone, Debug)]
+pub enum Standing {
+    Undecided,
+    /// Counts as a permit with this id.
+    Granted(&'static str),
+    /// Counts as a forbid.
+    Refused(Reason),
+}
+
+/// How a permitted action ended.
+#[derive(Clone, Copy, Debug)]
+pub enum Outcome {
+    /// It happened, or may have, and there is nothing more to say.
+    Happened,
+    Completed,
+    DescriptorIssued,
+    /// An HTTP status or an exit status.
+    Status(i64),
+    /// It certainly did not happen.
+    Failed,
+}
+
+impl Outcome {
+    pub(crate) fn event(self, action: Action) -> (Kind, Fields) {
+        let result = |id: &'static str| Some(("result", Value::Text(id.into())));
+        let output = match self {
+            Self::Failed => return (Kind::Error, Fields::default()),
+            Self::Completed => result("completed"),
+            Self::DescriptorIssued => result("descriptor_issued"),
+            Self::Status(status) => Some(("status", Value::Int(status))),
+            Self::Happened => match action {
+                Action::ShellExec | Action::ShellSpawn => Some(("status", Value::Int(-1))),
+                action if action.is_file() => result("indeterminate"),
+                _ => None,
+            },
+        };
+        (Kind::Response, output.map_or_else(Fields::default, |field| Fields::new([field])))
+    }
+}
+
+/// An owned, canonical description of something that a sandbox wants to do.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub(crate) action: Action,
+    pub(crate) subject: String,
+    pub(crate) input: Fields,
+    pub(crate) standing: Standing,
+    /// Whether a permit goes unrecorded. A denial never does.
+    pub(crate) quiet: bool,
+}
+
+pub struct HttpRequest<'a> {
+    pub host: &'a Host,
+    pub port: u16,
+    pub method: &'a str,
+    pub path: &'a str,
+    pub query: &'a str,
+    pub body_bytes: u64,
+    pub intercepted: bool,
+}
+
+impl Request {
+    pub(crate) fn new(action: Action, subject: String, input: Fields) -> Self {
+        Self { action, subject, input, standing: Standing::Undecided, quiet: false }
+    }
+
+    pub(crate) fn file(operation: FileOperation, path: String, labels: Vec<String>) -> Self {
+        let input = Fields::new([
+            ("path", Value::text(&path)),
+            ("operation", Value::Text(operation.name().into())),
+            ("labels", Value::Set(labels)),
+        ]);
+        Self::new(operation.action(), path, input)
+    }
+
+    /// `addresses` is empty before the lookup; an IPv6 address may be followed by the IPv4 one in it.
+    pub fn connect(host: &Host, port: u16, addresses: &[IpAddr]) -> Self {
+        let mut input =
+            Fields::new([("host", Value::text(host.as_str())), ("port", Value::Int(port.into()))]);
+        input.set_text("ip", addresses.first().map(IpAddr::to_string));
+        for address in addresses {
+            let family = if address.is_ipv4() { "ip4" } else { "ip6" };
+            input.set(family, Value::text(address.to_string()));
+        }
+        Self::new(Action::NetConnect, host.with_port(port), input)
+    }
+
+    pub fn http(request: &HttpRequest<'_>) -> Self {
+        let input = Fields::new([
+            ("host", Value::text(request.host.as_str())),
+            ("port", Value::Int(request.port.into())),
+            ("method", Value::text(request.method)),
+            ("path", Value::text(request.path)),
+            ("query", Value::text(request.query)),
+            ("body_bytes", Value::Int(request.body_bytes.try_into().unwrap_or(i64::MAX))),
+            ("intercepted", Value::Bool(request.intercepted)),
+        ]);
+        Self::new(Action::HttpRequest, request.host.with_port(request.port) + request.path, input)
+    }
+
+    /// `item` is the `tool`, `prompt` or `uri` field and its value, for the methods that have one.
+    pub fn mcp(server: &str, method: &str, item: Option<(&'static str, &str)>) -> Self {
+        let mut input = Fields::new([("server", Value::text(server)), ("method", Value::text(method))]);
+        if let Some((field, value)) = item {
+            input.set(field, Value::text(value));
+        }
+        let subject = format!("{server}/{}", item.map_or(method, |(_, value)| value));
+        Self::new(Action::McpCall, subject, input)
+    }
+
+    pub fn with_standing(self, standing: Standing) -> Self {
+        Self { standing, ..self }
+    }
+}

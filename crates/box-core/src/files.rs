@@ -1,0 +1,204 @@
+//! Turns a file operation on a true path into a request, with what the grants say about it.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::config::{Config, Grant, Process, Right, Role};
+use crate::paths::{Traced, spell, within};
+use crate::pattern::PathPattern;
+use crate::policy::Policy;
+use crate::view::{View, writable_trees};
+use crate::{FileOperation, Reason, Request, Standing};
+
+/// The file rules of one sandbox.
+pub struct FileRules {
+    view: View,
+    grants: Vec<Grant>,
+    deny: Vec<PathPattern>,
+    deny_write: Vec<PathPattern>,
+    labels: Vec<(String, Vec<PathPattern>)>,
+    /// Starts of paths that rules name. Scratch and system paths are decided only under these.
+    watched: Vec<Vec<u8>>,
+    /// The box's own files, and the links that lead to them or to a grant.
+    frozen: Vec<PathBuf>,
+    /// The paths that the next run will grant, which must not turn into links.
+    granted: Vec<PathBuf>,
+    writable: Vec<PathBuf>,
+    log_reads: bool,
+    mediates_reads: bool,
+    mediates_listings: bool,
+    pub(crate) any_program: bool,
+}
+
+impl FileRules {
+    /// `program` is the sandbox's command, which it can always see.
+    pub fn new(
+        config: &Config,
+        role: &Role,
+        process: &Process,
+        policy: &Policy,
+        program: Option<&Traced>,
+    ) -> Self {
+        let (view, grants) = View::new(config, role, process, policy, program);
+        let mediates = |operation: FileOperation| {
+            let covered = |path: &Path| {
+                view.sockets.iter().any(|socket| socket == path)
+                    || grants.iter().any(|grant| grant.covers(operation, path))
+            };
+            config.log_reads
+                || !process.deny.is_empty()
+                || policy.tells_apart(operation)
+                || !view.mounts.iter().all(|mount| covered(&mount.path))
+        };
+        // What exists is covered by a mount; only mediation can hide what appears later.
+        let hides_later = view.hidden.iter().any(|path| !path.exists());
+
+        let all_grants = config.processes().flat_map(|process| &process.grants);
+        let named: Vec<_> = all_grants.map(|grant| &grant.path).collect();
+        let links = config.own_files.iter().chain(named.iter().copied()).flat_map(|path| &path.links);
+        let own_files = config.own_files.iter().map(|file| file.real.clone());
+        let home = view.home.as_os_str().as_bytes();
+        let watched = policy.watched_paths().filter(|prefix| !["/", "~", "~/"].contains(prefix));
+        Self {
+            mediates_reads: mediates(FileOperation::ReadContent) || hides_later || !config.labels.is_empty(),
+            mediates_listings: mediates(FileOperation::Enumerate),
+            watched: watched
+                .map(|prefix| match prefix.strip_prefix('~') {
+                    Some(rest) => [home, rest.as_bytes()].concat(),
+                    None => prefix.into(),
+                })
+                .collect(),
+            frozen: own_files.chain(links.map(|link| link.path.clone())).collect(),
+            granted: named.iter().map(|path| path.real.clone()).collect(),
+            writable: writable_trees(config, policy),
+            deny: process.deny.clone(),
+            deny_write: process.deny_write.clone(),
+            labels: config.labels.clone(),
+            log_reads: config.log_reads,
+            any_program: process.any_program,
+            view,
+            grants,
+        }
+    }
+
+    pub fn view(&self) -> &View {
+        &self.view
+    }
+
+    /// Whether anything can tell one such operation from another, so that it must be stopped.
+    pub fn mediates(&self, operation: FileOperation) -> bool {
+        match operation {
+            FileOperation::ReadContent => self.mediates_reads,
+            FileOperation::Enumerate => self.mediates_listings,
+            _ => true,
+        }
+    }
+
+    /// `None` where the operation is not the policy's to decide: in scratch and the system runtime.
+    pub fn request(&self, operation: FileOperation, path: &Path) -> Option<Request> {
+        if !self.mediates(operation) {
+            return None;
+        }
+        let matches = |patterns: &[PathPattern]| patterns.iter().any(|p| p.matches(path));
+        let labels: Vec<_> =
+            self.labels.iter().filter(|(_, globs)| matches(globs)).map(|(name, _)| name.clone()).collect();
+        let refused = |id, description: &'static str| Standing::Refused(Reason::new(id, description));
+        let standing = match self.view.mount_of(path) {
+            _ if matches(&self.deny) => refused("filesystem.deny", "The path is in `filesystem.deny`."),
+            _ if operation.changes() && matches(&self.deny_write) => {
+                refused("filesystem.deny_write", "The path is in `filesystem.deny_write`.")
+            }
+            None if labels.is_empty() && !self.is_watched(path) => return None,
+            None => Standing::Granted("sandbox"),
+            Some(_) if self.view.hides(path) => refused(
+                "hidden",
+                "The box's own state is never visible, and a credential store only when a grant names it.",
+            ),
+            Some(_) if operation.changes() && self.is_frozen(operation, path) => frozen(),
+            Some(mount) if operation.changes() && !mount.writable => refused(
+                "read_only",
+                "The path is read-only here. To change it, add it to `filesystem.write` in box.toml.",
+            ),
+            Some(_) if self.grants.iter().any(|grant| grant.covers(operation, path)) => {
+                Standing::Granted("grant")
+            }
+            Some(_) => Standing::Undecided,
+        };
+        let quiet = !operation.changes() && !self.log_reads && labels.is_empty();
+        let request = Request::file(operation, spell(path, &self.view.home), labels);
+        Some(Request { standing, quiet, ..request })
+    }
+
+    /// As [`Self::request`], for an entry that moves along with its directory. It is raised only
+    /// where its verdict or the history could depend on it.
+    pub fn request_beneath(&self, operation: FileOperation, path: &Path, policy: &Policy) -> Option<Request> {
+        let request = self.request(operation, path)?;
+        let labelled = request.input.is_labelled();
+        (labelled || !matches!(request.standing, Standing::Granted(_)) || policy.tells_apart(operation))
+            .then_some(Request { quiet: !labelled, ..request })
+    }
+
+    /// Whether nothing at or below `path` can be the subject of a request.
+    pub fn ignores_tree(&self, path: &Path) -> bool {
+        self.view.mount_of(path).is_none()
+            && self.watched.is_empty()
+            && !(self.labels.iter().flat_map(|(_, globs)| globs).chain(&self.deny).chain(&self.deny_write))
+                .any(|pattern| pattern.may_match_within(path))
+    }
+
+    /// A request that is denied for `reason`, so that the refusal is recorded and explained.
+    pub fn refusal(&self, operation: FileOperation, path: &Path, reason: Reason) -> Request {
+        Request::file(operation, spell(path, &self.view.home), Vec::new())
+            .with_standing(Standing::Refused(reason))
+    }
+
+    fn is_watched(&self, path: &Path) -> bool {
+        self.watched.iter().any(|prefix| path.as_os_str().as_bytes().starts_with(prefix))
+    }
+
+    fn is_frozen(&self, operation: FileOperation, path: &Path) -> bool {
+        let leads_to = |paths: &[PathBuf]| paths.iter().any(|own| within(own, path));
+        match operation {
+            FileOperation::Symlink => leads_to(&self.frozen) || leads_to(&self.granted),
+            FileOperation::Rename => leads_to(&self.frozen),
+            _ => self.frozen.iter().any(|own| own == path),
+        }
+    }
+
+    /// The host paths of the box's own files, for recognising them under other names.
+    pub fn frozen(&self) -> &[PathBuf] {
+        &self.frozen
+    }
+
+    /// Whether some sandbox of this box could have written `path`.
+    pub fn is_writable(&self, path: &Path) -> bool {
+        self.view.is_scratch(path) || self.writable.iter().any(|tree| within(path, tree))
+    }
+
+    pub(crate) fn grants_exec(&self, path: &Path) -> bool {
+        self.grants.iter().any(|grant| grant.right == Right::Exec && within(path, &grant.path.real))
+    }
+
+    pub(crate) fn denies(&self, path: &Path) -> bool {
+        self.deny.iter().any(|pattern| pattern.matches(path))
+    }
+}
+
+/// Why the box's own files cannot be changed.
+pub fn frozen_reason() -> Reason {
+    Reason::new(
+        "own_files",
+        "The box's configuration and policy, and the paths that lead to them and to its grants, \
+         can be changed only from outside.",
+    )
+}
+
+fn frozen() -> Standing {
+    Standing::Refused(frozen_reason())
+}
+
+impl Grant {
+    fn covers(&self, operation: FileOperation, path: &Path) -> bool {
+        self.right.covers(operation) && within(path, &self.path.real)
+    }
+}

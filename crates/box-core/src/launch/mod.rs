@@ -1,0 +1,150 @@
+//! Program launches, each decided under both `shell:exec` and `shell:spawn`.
+
+mod vocabulary;
+
+use std::path::{Path, PathBuf};
+
+pub use self::vocabulary::is_general_purpose;
+use crate::denial::Cause;
+use crate::event::{Action, Fields, Value};
+use crate::files::FileRules;
+use crate::log::Permitter;
+use crate::paths::{is_system, spell};
+use crate::{Actor, Denial, Outcome, Permit, Reason, Request, Standing};
+
+/// A launch as the sandbox asked for it.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// The base name of the path passed to `execve`.
+    pub name: String,
+    /// The true path of the program.
+    pub path: PathBuf,
+    /// Without `argv[0]`.
+    pub args: Vec<String>,
+    pub cwd: PathBuf,
+    /// Whether a sandbox could have written the program, or a link on the way to it.
+    pub writable: bool,
+    pub lineage: Lineage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lineage {
+    /// The sandbox's own command.
+    Command,
+    /// It descends from a launch that a `shell:spawn` permit allowed.
+    Descendant,
+    Other,
+}
+
+#[must_use]
+pub struct LaunchPermit {
+    permits: [Permit; 2],
+    /// Whether what this program launches is allowed too.
+    pub covers_descendants: bool,
+}
+
+impl LaunchPermit {
+    pub fn finish(self, outcome: Outcome) -> Result<(), Denial> {
+        self.permits.into_iter().try_for_each(|permit| permit.finish(outcome))
+    }
+
+    /// For a program that started, when no rule depends on how it ends.
+    pub fn release(self) {
+        self.permits.into_iter().for_each(Permit::release);
+    }
+}
+
+fn base_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+impl Launch {
+    fn requests(&self, program: &str, home: &Path) -> [Request; 2] {
+        let words = [program].into_iter().chain(self.args.iter().map(String::as_str));
+        let command = words.collect::<Vec<_>>().join(" ");
+        let mut input = Fields::new([
+            ("command", Value::text(&command)),
+            ("program", Value::text(program)),
+            ("program_path", Value::text(spell(&self.path, home))),
+            ("writable", Value::Bool(self.writable)),
+            ("args", Value::Set(self.args.clone())),
+            ("arg_count", Value::Int(self.args.len() as i64)),
+            ("cwd", Value::text(spell(&self.cwd, home))),
+        ]);
+        input.set_text("arg1", self.args.first());
+        input.set_text("arg2", self.args.get(1));
+        input.set_text("subcommand", vocabulary::subcommand(program, &self.args));
+        [Action::ShellExec, Action::ShellSpawn]
+            .map(|action| Request::new(action, command.clone(), input.clone()))
+    }
+
+    /// One of the system's own shells and utilities. A link named `cat` does not make it one.
+    fn is_standard(&self) -> bool {
+        is_system(&self.path)
+            && (vocabulary::is_standard_utility(&base_name(&self.path))
+                || (!self.writable && vocabulary::is_standard_utility(&self.name)))
+    }
+
+    fn standing(&self, rules: &FileRules) -> Standing {
+        match self.lineage {
+            _ if rules.denies(&self.path) => {
+                Standing::Refused(Reason::new("filesystem.deny", "The program is in `filesystem.deny`."))
+            }
+            Lineage::Command => Standing::Granted("command"),
+            Lineage::Descendant => Standing::Granted("descendant"),
+            Lineage::Other if rules.any_program || rules.grants_exec(&self.path) => {
+                Standing::Granted("grant")
+            }
+            Lineage::Other => Standing::Undecided,
+        }
+    }
+}
+
+impl Actor {
+    /// Decides a launch. Forbids are also tried on its resolved name, and on the `interpreters`
+    /// that the kernel will start for it.
+    pub fn decide_launch(
+        &self,
+        launch: &Launch,
+        interpreters: &[Launch],
+        rules: &FileRules,
+    ) -> Result<LaunchPermit, Denial> {
+        let home = &rules.view().home;
+        let [exec, spawn] = launch.requests(&launch.name, home);
+        let mut aliases = Vec::new();
+        for (index, program) in [launch].into_iter().chain(interpreters).enumerate() {
+            let resolved = base_name(&program.path);
+            if index > 0 {
+                aliases.extend(program.requests(&program.name, home));
+            }
+            if resolved != program.name {
+                aliases.extend(program.requests(&resolved, home));
+            }
+        }
+
+        let mut turn = self.turn();
+        let exec = turn.submit(exec);
+        let spawn = turn.submit(spawn.with_standing(launch.standing(rules)));
+        let (by_exec, by_spawn) = (turn.verdict(&exec), turn.verdict(&spawn));
+        let refusal = |verdict: &Result<Permitter, Cause>| match verdict {
+            Err(cause @ (Cause::Forbidden(_) | Cause::Fault(_))) => Some(cause.clone()),
+            _ => None,
+        };
+        let refusal = refusal(&by_spawn).or_else(|| refusal(&by_exec)).or_else(|| {
+            aliases.into_iter().find_map(|alias| {
+                let alias = turn.probe(alias);
+                refusal(&turn.verdict(&alias))
+            })
+        });
+        let covers_descendants = matches!(by_spawn, Ok(Permitter::Rule(_)));
+        let verdict = match (refusal, by_spawn, by_exec) {
+            (Some(cause), ..) => Err(cause),
+            (None, Err(_), Ok(permitter)) if launch.is_standard() => Ok(permitter),
+            (None, by_spawn, _) => by_spawn,
+        };
+        let settled = (turn.settle(exec, verdict.clone()), turn.settle(spawn, verdict));
+        // A permit that is dropped takes the log's lock.
+        drop(turn);
+        Ok(LaunchPermit { permits: [settled.0?, settled.1?], covers_descendants })
+    }
+}

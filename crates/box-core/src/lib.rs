@@ -1,0 +1,26 @@
+//! The part of box that decides: configuration, events, policy, history and records.
+//!
+//! An enforcement point copies what a sandbox asks for into a [`Request`], passes it to
+//! [`Actor::decide`], and acts on that same value while it holds the [`Permit`].
+#![forbid(unsafe_code)]
+
+pub mod config;
+mod denial;
+mod event;
+pub mod files;
+pub mod history;
+pub mod host;
+pub mod launch;
+mod log;
+pub mod paths;
+mod pattern;
+pub mod policy;
+pub mod records;
+mod source;
+pub mod text;
+pub mod view;
+
+pub use denial::{Denial, Reason};
+pub use event::{Action, FileOperation, HttpRequest, Outcome, Request, Standing};
+pub use log::{Actor, EventLog, OpenError, Permit};
+pub use source::{LoadError, SourceFile};

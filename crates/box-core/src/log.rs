@@ -1,0 +1,332 @@
+//! The one ordered event log of a box, which decides each request with its history in view.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::Denial;
+use crate::denial::Cause;
+use crate::event::{Event, Fields, Kind, Outcome, Request, Standing, Value};
+use crate::history::{History, HistoryError};
+use crate::policy::{Engine, Matches, Policy};
+use crate::records::{Decision, Records};
+
+/// How long a request waits for an earlier one that counts against the same budget.
+const BUDGET_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error(transparent)]
+    History(#[from] HistoryError),
+    #[error("cannot prepare the policy's temporal rules: {0}")]
+    Temporal(#[from] dogwood_language::Error),
+}
+
+pub struct EventLog {
+    policy: Arc<Policy>,
+    state: Mutex<State>,
+    budget_freed: Condvar,
+}
+
+struct State {
+    engine: Engine,
+    history: Option<History>,
+    /// The time of the latest event.
+    clock: i64,
+    /// Set once the history has missed an event. Nothing is permitted after that.
+    fault: Option<String>,
+    /// Budgets with a request in flight.
+    busy: HashSet<usize>,
+}
+
+fn wall_clock() -> i64 {
+    let elapsed = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    elapsed.as_nanos().try_into().unwrap_or(i64::MAX)
+}
+
+impl EventLog {
+    /// The store at `history` is opened only if the policy has a temporal rule.
+    pub fn open(policy: Policy, history: &Path) -> Result<Self, OpenError> {
+        let policy = Arc::new(policy);
+        let mut engine = Engine::new(policy.clone())?;
+        let mut clock = 0;
+        let open = |reach| {
+            History::open(history, reach, wall_clock(), |event| {
+                clock = event.time;
+                engine.observe(&event);
+            })
+        };
+        let history = policy.reach().map(open).transpose()?;
+        let state = State { engine, history, clock, fault: None, busy: HashSet::new() };
+        Ok(Self { policy, state: Mutex::new(state), budget_freed: Condvar::new() })
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// Releases the history for the next supervisor. Every later request is denied.
+    pub fn close(&self) {
+        let mut state = self.state.lock();
+        state.fault = Some("the box is stopping".into());
+        state.history = None;
+    }
+}
+
+/// One sandbox's handle on the log.
+#[derive(Clone)]
+pub struct Actor(Arc<Identity>);
+
+struct Identity {
+    log: Arc<EventLog>,
+    records: Arc<Records>,
+    source: String,
+}
+
+/// A request that is in the log and has been evaluated, but has no verdict yet.
+pub(crate) struct Pending {
+    pub event: Event,
+    subject: String,
+    standing: Standing,
+    quiet: bool,
+    pub matches: Result<Arc<Matches>, String>,
+}
+
+/// Exclusive use of the log, so that a verdict and its events are one step.
+pub(crate) struct Turn<'a> {
+    actor: &'a Actor,
+    state: MutexGuard<'a, State>,
+}
+
+impl Actor {
+    /// `source` is `agent`, `tool.NAME` or `mcp.NAME`.
+    pub fn new(log: Arc<EventLog>, records: Arc<Records>, source: String) -> Self {
+        Self(Arc::new(Identity { log, records, source }))
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.0.log.policy
+    }
+
+    pub(crate) fn turn(&self) -> Turn<'_> {
+        Turn { actor: self, state: self.0.log.state.lock() }
+    }
+
+    fn event(&self, request: &mut Request, kind: Kind) -> Event {
+        let mut input = std::mem::take(&mut request.input);
+        input.set("run", Value::text(self.0.records.run()));
+        input.set("source", Value::text(&self.0.source));
+        Event { time: 0, kind, action: request.action, request: 0, input, output: Fields::default() }
+    }
+
+    /// Whether [`Self::decide`] could wait for another request to end.
+    pub fn may_wait(&self, request: &Request) -> bool {
+        self.policy().is_temporal(request.action)
+            && !self.policy().budgets(&self.event(&mut request.clone(), Kind::Request)).is_empty()
+    }
+
+    /// Decides and records a request. The caller may act on it only while it holds the permit.
+    pub fn decide(&self, mut request: Request) -> Result<Permit, Denial> {
+        let event = self.event(&mut request, Kind::Request);
+        let budgets = self.policy().budgets(&event);
+        let mut turn = self.turn();
+        let free = turn.wait_for(&budgets);
+        let mut pending = turn.submit_event(event, request);
+        if !free {
+            pending.matches = Err("an earlier request under the same budget is still unanswered".into());
+        }
+        let verdict = turn.verdict(&pending);
+        let mut permit = turn.settle(pending, verdict)?;
+        turn.state.busy.extend(&budgets);
+        permit.budgets = budgets;
+        Ok(permit)
+    }
+
+    /// Whether the request would be permitted now. Nothing is recorded or remembered.
+    pub fn would_permit(&self, request: Request) -> bool {
+        let mut turn = self.turn();
+        let pending = turn.probe(request);
+        turn.verdict(&pending).is_ok()
+    }
+}
+
+impl Turn<'_> {
+    fn wait_for(&mut self, budgets: &[usize]) -> bool {
+        if budgets.is_empty() {
+            return true;
+        }
+        let deadline = Instant::now() + BUDGET_PATIENCE;
+        let busy = |state: &mut State| budgets.iter().any(|budget| state.busy.contains(budget));
+        !self.actor.0.log.budget_freed.wait_while_until(&mut self.state, busy, deadline).timed_out()
+    }
+
+    /// Times are unique and never go backwards.
+    fn stamp(&mut self, event: &mut Event) {
+        self.state.clock = wall_clock().max(self.state.clock + 1);
+        event.time = self.state.clock;
+    }
+
+    fn persist(&mut self, event: &Event) -> Result<(), String> {
+        let state = &mut *self.state;
+        if let (None, Some(history)) = (&state.fault, &mut state.history)
+            && event.kind != Kind::Probe
+            && self.actor.policy().remembers(event)
+            && let Err(error) = history.append(event)
+        {
+            state.fault = Some(error.to_string());
+        }
+        state.fault.clone().map_or(Ok(()), Err)
+    }
+
+    fn append(&mut self, event: &mut Event, kind: Kind) -> Result<(), String> {
+        event.kind = kind;
+        self.stamp(event);
+        self.state.engine.observe(event);
+        self.persist(event)
+    }
+
+    pub fn submit(&mut self, mut request: Request) -> Pending {
+        let event = self.actor.event(&mut request, Kind::Request);
+        self.submit_event(event, request)
+    }
+
+    pub fn probe(&mut self, mut request: Request) -> Pending {
+        let event = self.actor.event(&mut request, Kind::Probe);
+        self.submit_event(event, request)
+    }
+
+    fn submit_event(&mut self, mut event: Event, request: Request) -> Pending {
+        self.stamp(&mut event);
+        event.request = event.time;
+        let matches = self.persist(&event).and_then(|()| self.state.engine.evaluate(&event));
+        let Request { subject, standing, quiet, .. } = request;
+        Pending { event, subject, standing, quiet, matches }
+    }
+
+    /// What permits the request, or why it is denied. A forbid beats any permit.
+    pub fn verdict(&self, pending: &Pending) -> Result<Permitter, Cause> {
+        let matches = pending.matches.as_ref().map_err(|cause| Cause::Fault(cause.clone()))?;
+        let mut reasons: Vec<_> =
+            matches.forbids.iter().map(|&rule| self.actor.policy().reason(rule).clone()).collect();
+        if let Standing::Refused(reason) = &pending.standing {
+            reasons.push(reason.clone());
+        }
+        match (matches.permits.first(), &pending.standing) {
+            _ if !reasons.is_empty() => Err(Cause::Forbidden(reasons)),
+            (Some(&rule), _) => Ok(Permitter::Rule(rule)),
+            (None, Standing::Granted(id)) => Ok(Permitter::Grant(id)),
+            (None, _) => Err(Cause::NoPermit { remedy: pending.event.action.remedy() }),
+        }
+    }
+
+    /// Records a verdict. A permit that cannot be recorded or remembered becomes a denial.
+    pub fn settle(&mut self, pending: Pending, verdict: Result<Permitter, Cause>) -> Result<Permit, Denial> {
+        let Pending { mut event, subject, quiet, matches, .. } = pending;
+        let actor = self.actor;
+        let record = |event: &Event, subject: &str, verdict, rule: &str, reason| {
+            let decision = Decision {
+                action: event.action,
+                subject: subject.into(),
+                verdict,
+                rule,
+                reason,
+                request: event.request.to_string(),
+                input: &event.input,
+            };
+            actor.0.records.decision(event.request, decision).map_err(|error| error.to_string())
+        };
+        let granted = verdict.and_then(|permitter| {
+            let rule = match permitter {
+                Permitter::Rule(rule) => &actor.policy().reason(rule).id,
+                Permitter::Grant(id) => id,
+            };
+            if !quiet {
+                record(&event, &subject, "permit", rule, None).map_err(Cause::Fault)?;
+            }
+            self.append(&mut event, Kind::Granted).map_err(Cause::Fault)
+        });
+        match granted {
+            Ok(()) => Ok(Permit {
+                actor: actor.clone(),
+                event: Some(event),
+                subject,
+                quiet,
+                matches: matches.unwrap_or_default(),
+                budgets: Vec::new(),
+            }),
+            Err(cause) => {
+                let denial = Denial { subject, cause };
+                let reason = Some(denial.to_string());
+                if let Err(error) = record(&event, &denial.subject, "deny", denial.rule(), reason) {
+                    tracing::error!("a denial was not recorded: {error}");
+                }
+                Err(denial)
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Permitter {
+    Rule(usize),
+    Grant(&'static str),
+}
+
+/// Leave to perform one action. Dropped without an outcome, it counts as having happened.
+#[must_use]
+pub struct Permit {
+    actor: Actor,
+    event: Option<Event>,
+    subject: String,
+    quiet: bool,
+    matches: Arc<Matches>,
+    budgets: Vec<usize>,
+}
+
+impl Permit {
+    /// Whether a rule that permitted this tests for the very host, with no wildcard.
+    pub fn names_host(&self, host: &str) -> bool {
+        self.matches.permits.iter().any(|&rule| self.actor.policy().names_host(rule, host))
+    }
+
+    /// Logs how the action ended. On an error its result must be withheld from the sandbox.
+    pub fn finish(mut self, outcome: Outcome) -> Result<(), Denial> {
+        self.log(outcome).map_err(|cause| Denial {
+            subject: std::mem::take(&mut self.subject),
+            cause: Cause::Fault(cause),
+        })
+    }
+
+    /// Gives the permit up with no outcome, where none can be observed and no rule needs one.
+    pub(crate) fn release(mut self) {
+        self.event = None;
+    }
+
+    fn log(&mut self, outcome: Outcome) -> Result<(), String> {
+        let Some(mut event) = self.event.take() else { return Ok(()) };
+        let (kind, output) = outcome.event(event.action);
+        event.output = output;
+        let mut turn = self.actor.turn();
+        if !self.budgets.is_empty() {
+            turn.state.busy.retain(|budget| !self.budgets.contains(budget));
+            self.actor.0.log.budget_freed.notify_all();
+        }
+        turn.append(&mut event, kind)?;
+        // A file's permit stands for its response, which halves the records of a build.
+        if self.quiet || (event.action.is_file() && kind == Kind::Response) {
+            return Ok(());
+        }
+        self.actor.0.records.outcome(&event).map_err(|error| error.to_string())
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        if let Err(error) = self.log(Outcome::Happened) {
+            tracing::error!("an outcome was not logged: {error}");
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Rules that validate but could never do what they say.
+
+use std::path::Path;
+
+use super::Rule;
+use super::leaf::Leaf;
+use super::shape::{Read, Test};
+use crate::event::{Action, FileOperation};
+use crate::paths::{spell, within};
+use crate::source::Mistake;
+
+const MEDIATED_READS: [FileOperation; 2] = [FileOperation::ReadContent, FileOperation::Enumerate];
+
+fn unmediated() -> Mistake {
+    Mistake::new(
+        "the rule cannot be enforced: it matches only `stat`, `readlink`, `chdir` or access tests, \
+         which are not mediated",
+        "match `read_content` or `enumerate`, or leave the path out of every grant",
+    )
+}
+
+fn never_raised() -> Mistake {
+    Mistake::new(
+        "the rule cannot be enforced: `fs:other` is never raised",
+        "use `fs:read`, `fs:write`, `fs:delete` or `fs:move`",
+    )
+}
+
+pub(super) fn rule(rule: &Rule, home: &Path) -> Result<(), Mistake> {
+    if rule.actions.is_empty() {
+        return Err(never_raised());
+    }
+    if rule.shape.reads().contains(&&Read::Output) {
+        return Err(Mistake::new(
+            "the rule cannot be enforced: a request is decided before it has `context.output`",
+            "match `output` on a past `::response` in a temporal block",
+        ));
+    }
+    if rule.forbids()
+        && rule.actions == [Action::FsRead]
+        && !MEDIATED_READS.iter().any(|&operation| rule.may_match(operation))
+    {
+        return Err(unmediated());
+    }
+    let on_files = rule.actions.iter().all(|action| action.is_file());
+    let mut mistake = Ok(());
+    rule.shape.tests(true, &mut |test, _| {
+        if mistake.is_ok() {
+            mistake = spelling(test, on_files, home);
+        }
+    });
+    mistake
+}
+
+pub(super) fn leaf(leaf: &Leaf, home: &Path) -> Result<(), Mistake> {
+    for sought in &leaf.sought {
+        let action = sought.action.ok_or_else(never_raised)?;
+        let mediated = |name| MEDIATED_READS.iter().any(|operation| operation.name() == name);
+        if action == Action::FsRead && !sought.literal("input.operation").is_none_or(mediated) {
+            return Err(unmediated());
+        }
+        for (name, value) in &sought.literals {
+            if let (Some(field), Some(text)) = (name.strip_prefix("input."), value.as_str()) {
+                let test = Test { field: field.to_owned(), pieces: vec![text.to_owned()] };
+                spelling(&test, action.is_file(), home)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Values have one spelling, so a literal in any other never matches.
+fn spelling(test: &Test, on_files: bool, home: &Path) -> Result<(), Mistake> {
+    let written = test.pieces.join("*");
+    let never = |reason: &str, fix: String| {
+        Err(Mistake::new(format!("\"{written}\" can never match: {reason}"), fix))
+    };
+    let instead = |text: &str| format!("write \"{text}\"");
+    match test.field.as_str() {
+        "path" if !on_files => Ok(()),
+        "path" | "program_path" | "cwd" => {
+            if within(Path::new(test.prefix()), home) {
+                let spelled = spell(Path::new(&written), home);
+                never("paths in the home directory start with `~`", instead(&spelled))
+            } else if written.len() > 1 && written.ends_with('/') {
+                never("paths have no trailing slash", instead(written.trim_end_matches('/')))
+            } else if !written.starts_with(['/', '~', '*']) {
+                never("paths are absolute", "start it with `/`, `~/` or `*/`".into())
+            } else {
+                Ok(())
+            }
+        }
+        "host" if written != written.to_ascii_lowercase() || written.ends_with('.') => never(
+            "hosts are lowercase, with no trailing dot",
+            instead(written.to_ascii_lowercase().trim_end_matches('.')),
+        ),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,76 @@
+//! The decision loop: a temporal monitor for each block, and a slice of rules for each action.
+
+use std::sync::Arc;
+
+use dogwood_language::TemporalEngine;
+use dogwood_local_engine::{LocalTemporalEngine, TickRate};
+
+use super::slice::{Matches, Slice};
+use super::{Policy, schema};
+use crate::event::{Action, Event, Kind};
+
+pub(crate) struct Engine {
+    policy: Arc<Policy>,
+    monitors: Vec<LocalTemporalEngine>,
+    /// By action, built at first use.
+    slices: [Option<Slice>; Action::ALL.len()],
+}
+
+impl Engine {
+    pub fn new(policy: Arc<Policy>) -> Result<Self, dogwood_language::Error> {
+        let mut monitors = Vec::new();
+        if let Some(lowered) = &policy.lowered {
+            for leaf in &policy.leaves {
+                let mut monitor = LocalTemporalEngine::new().with_tick_rate(TickRate::NANOS);
+                // A monitor is only ever asked when its one block is needed.
+                monitor.disable_slicing();
+                monitor.prepare(std::slice::from_ref(&leaf.field), lowered.cedar_schema(), &[])?;
+                monitors.push(monitor);
+            }
+        }
+        Ok(Self { policy, monitors, slices: Default::default() })
+    }
+
+    /// Adds an event that needs no verdict.
+    pub fn observe(&mut self, event: &Event) {
+        let mut converted = None;
+        for (leaf, monitor) in self.policy.leaves.iter().zip(&mut self.monitors) {
+            if leaf.needs(event) {
+                monitor.step_monitors(
+                    converted.get_or_insert_with(|| schema::event(event, event.time, &self.policy.labels)),
+                );
+            }
+        }
+    }
+
+    /// Adds a request, or a probe, and finds the rules that decide it.
+    pub fn evaluate(&mut self, event: &Event) -> Result<Arc<Matches>, String> {
+        let policy = &*self.policy;
+        let slice = self.slices[event.action as usize].get_or_insert_with(|| {
+            Slice::new(event.action, &policy.rules, policy.leaves_deciding(event.action).collect())
+        });
+        let mut converted = None;
+        let mut history = Vec::with_capacity(slice.leaves.len());
+        for (index, (leaf, monitor)) in policy.leaves.iter().zip(&mut self.monitors).enumerate() {
+            let deciding = slice.leaves.contains(&index);
+            if !deciding && (event.kind == Kind::Probe || !leaf.needs(event)) {
+                continue;
+            }
+            let converted = converted.get_or_insert_with(|| schema::event(event, event.time, &policy.labels));
+            // A block that notices every event would notice a probe too, so it is put back after.
+            let saved = (event.kind == Kind::Probe && !leaf.selective)
+                .then(|| monitor.share_leaf_state())
+                .transpose()
+                .map_err(|error| error.to_string())?;
+            monitor.observe(converted);
+            if deciding {
+                let holds = monitor.evaluate()?.remove(&leaf.field.id);
+                history.push((leaf.field.id.as_str(), holds.ok_or("a temporal block had no value")?));
+            }
+            if let Some(saved) = saved {
+                monitor.adopt_leaf_state(&saved).map_err(|error| error.to_string())?;
+            }
+        }
+        slice.evaluate(event, &history, &policy.rules, &policy.labels)
+    }
+}

@@ -1,0 +1,155 @@
+//! One `temporal { … }` block: which events it can match, and how far back it looks.
+
+use dogwood_language::TemporalField;
+use dogwood_language::temporal_ast::{AggExprKind, Condition, ConditionKind, Predicate, Term};
+
+use crate::event::{Action, Event, Kind, Value};
+
+/// A past event that a block looks for, with the arguments that are literals.
+#[derive(Debug)]
+pub(super) struct Sought {
+    /// `None` for an action that is never raised.
+    pub action: Option<Action>,
+    pub kind: String,
+    pub literals: Vec<(String, Value)>,
+}
+
+impl Sought {
+    fn new(predicate: &Predicate) -> Self {
+        let literals = predicate.args.iter().filter_map(|argument| {
+            let value = match &argument.value {
+                Term::Bool(value) => Value::Bool(*value),
+                Term::Integer(value) => Value::Int(*value),
+                Term::String(text) | Term::Entity { id: text, .. } => Value::text(text),
+                _ => return None,
+            };
+            Some((argument.name.clone(), value))
+        });
+        Self {
+            action: Action::named(&predicate.action),
+            kind: predicate.kind.clone(),
+            literals: literals.collect(),
+        }
+    }
+
+    pub fn literal(&self, name: &str) -> Option<&str> {
+        self.literals.iter().find(|(own, _)| own == name).and_then(|(_, value)| value.as_str())
+    }
+
+    /// False only if an event of this kind, with this event's input, cannot match.
+    fn may_match_input(&self, event: &Event, kind: Kind) -> bool {
+        self.action == Some(event.action)
+            && self.kind == kind.name()
+            && self.literals.iter().all(|(name, literal)| {
+                match (name.strip_prefix("input.labels."), name.strip_prefix("input.")) {
+                    (Some(label), _) => *literal == Value::Bool(event.input.has_label(label)),
+                    (None, Some(field)) => event.input.get(field) == Some(literal),
+                    (None, None) => true,
+                }
+            })
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Leaf {
+    pub field: TemporalField,
+    pub sought: Vec<Sought>,
+    /// Whether events that match nothing in [`Self::sought`] leave its value unchanged.
+    pub selective: bool,
+    /// Whether it counts or sums.
+    pub aggregates: bool,
+    /// In seconds. Nested windows add up.
+    pub reach: i64,
+    /// Every field name that it uses, of past events or of the request.
+    pub fields: Vec<String>,
+}
+
+impl Leaf {
+    pub fn new(field: &TemporalField) -> Self {
+        let mut leaf = Self {
+            field: field.clone(),
+            sought: Vec::new(),
+            selective: true,
+            aggregates: false,
+            reach: 0,
+            fields: Vec::new(),
+        };
+        leaf.study(&field.condition.condition, 0);
+        leaf
+    }
+
+    fn study(&mut self, condition: &Condition, reach: i64) {
+        self.reach = self.reach.max(reach);
+        match &condition.kind {
+            ConditionKind::And { left, right } | ConditionKind::Or { left, right } => {
+                self.study(left, reach);
+                self.study(right, reach);
+            }
+            ConditionKind::Not { inner: body } | ConditionKind::Exists { body, .. } => {
+                self.study(body, reach);
+            }
+            ConditionKind::Formerly { within, body } => {
+                self.selective &= needs_predicate(body);
+                self.study(body, reach + within.interval().seconds());
+            }
+            ConditionKind::Previous { within, body } => {
+                self.selective = false;
+                self.study(body, reach + within.interval().seconds());
+            }
+            ConditionKind::Since { left, within, right } => {
+                self.selective &= needs_predicate(right)
+                    && matches!(&left.kind, ConditionKind::Not { inner } if needs_predicate(inner));
+                self.study(left, reach + within.interval().seconds());
+                self.study(right, reach + within.interval().seconds());
+            }
+            ConditionKind::Predicate(predicate) => {
+                self.sought.push(Sought::new(predicate));
+                for argument in &predicate.args {
+                    self.fields.extend(argument.field_path());
+                    self.study_term(&argument.value, reach);
+                }
+            }
+            ConditionKind::Comparison { left, right, .. } => {
+                self.study_term(left, reach);
+                self.study_term(right, reach);
+            }
+            ConditionKind::Tp { .. } => {}
+            ConditionKind::Call(_) | ConditionKind::SigilRef { .. } | ConditionKind::Refine { .. } => {
+                self.selective = false;
+            }
+        }
+    }
+
+    fn study_term(&mut self, term: &Term, reach: i64) {
+        if let Term::ContextField(path) = term {
+            self.fields.extend(path.iter().cloned());
+        }
+        term.for_each_operand_agg(&mut |aggregate| match &aggregate.kind {
+            AggExprKind::Sum { body, .. } | AggExprKind::Count { body, .. } => {
+                self.aggregates = true;
+                self.study(body, reach);
+            }
+            AggExprKind::Call(_) => self.selective = false,
+        });
+    }
+
+    pub fn seeks(&self, event: &Event, kind: Kind) -> bool {
+        self.sought.iter().any(|sought| sought.may_match_input(event, kind))
+    }
+
+    /// Whether the event can change this block's value, now or later.
+    pub fn needs(&self, event: &Event) -> bool {
+        !self.selective || self.seeks(event, event.kind)
+    }
+}
+
+/// Whether a condition can hold only at an event that one of its predicates matches.
+fn needs_predicate(condition: &Condition) -> bool {
+    match &condition.kind {
+        ConditionKind::Predicate(_) => true,
+        ConditionKind::And { left, right } => needs_predicate(left) || needs_predicate(right),
+        ConditionKind::Or { left, right } => needs_predicate(left) && needs_predicate(right),
+        ConditionKind::Exists { body, .. } => needs_predicate(body),
+        _ => false,
+    }
+}

@@ -1,0 +1,93 @@
+//! From a policy's text to validated rules.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use cedar_policy::ActionConstraint;
+use dogwood_language::{LoweredPolicySet, ParsedPolicySet, Validator};
+use miette::Diagnostic;
+
+use super::leaf::Leaf;
+use super::shape::Shape;
+use super::{Policy, Rule, checks, outline, schema};
+use crate::event::Action;
+use crate::{LoadError, Reason, SourceFile};
+
+impl Policy {
+    /// `labels` are the names in `[labels]`.
+    pub fn load(file: &SourceFile, labels: Vec<String>, home: &Path) -> Result<Self, LoadError> {
+        let offsets = outline::rule_offsets(file)?;
+        let offset_of = |index: usize| offsets.get(index).copied().unwrap_or_default();
+        let lowered = lower(file, &labels)?;
+
+        let mut rules = Vec::new();
+        let mut ids = HashMap::new();
+        for reference in lowered.rules() {
+            let offset = offset_of(reference.rule_index);
+            let rule = rule(&lowered, &reference.cedar_policy_id).ok_or_else(|| {
+                file.error(offset, "the rule is a template", "replace its `?` slots with entities")
+            })?;
+            checks::rule(&rule, home).map_err(|mistake| mistake.at(file, offset))?;
+            if let Some(first) = ids.insert(rule.reason.id.clone(), offset) {
+                return Err(file.error(
+                    offset,
+                    format!("duplicate @id \"{}\", first at {}", rule.reason.id, file.place(first)),
+                    "give each rule its own @id",
+                ));
+            }
+            rules.push(rule);
+        }
+
+        let mut leaves = Vec::new();
+        for field in lowered.temporal_fields() {
+            let leaf = Leaf::new(field);
+            let owner = dogwood_local_engine::parse_leaf_origin(&field.id).map_or(0, |at| at.0);
+            checks::leaf(&leaf, home).map_err(|mistake| mistake.at(file, offset_of(owner)))?;
+            leaves.push(leaf);
+        }
+        Ok(Self { rules, leaves, labels, lowered: Some(lowered) })
+    }
+}
+
+pub(super) fn lower(file: &SourceFile, labels: &[String]) -> Result<LoweredPolicySet, LoadError> {
+    let located = |error: dogwood_language::Error| located(file, &error);
+    let service = schema::service().map_err(located)?;
+    let parsed = ParsedPolicySet::parse(&file.text, &service).map_err(located)?;
+    let lowered = parsed.lower(&schema::actions(labels).map_err(located)?).map_err(located)?;
+    if let Some(error) = Validator::new().validate(&lowered).validation_errors().next() {
+        return Err(self::located(file, error));
+    }
+    if lowered.provider_fields().next().is_some() {
+        return Err(LoadError::about(
+            file.path.display(),
+            "a rule cannot be enforced: it calls an information provider",
+            "decide on `context.input` and history alone",
+        ));
+    }
+    Ok(lowered)
+}
+
+fn located(file: &SourceFile, error: &dyn Diagnostic) -> LoadError {
+    let offset = error.labels().and_then(|mut labels| labels.next()).map_or(0, |at| at.offset());
+    let fix = error.help().map_or_else(
+        || "correct the rule; docs/policy.md lists the syntax, actions and fields".to_owned(),
+        |help| help.to_string(),
+    );
+    let cause = error.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+    file.error(offset, cause, fix)
+}
+
+fn rule(lowered: &LoweredPolicySet, cedar_id: &str) -> Option<Rule> {
+    let cedar = lowered.as_cedar().policy(&cedar_policy::PolicyId::new(cedar_id))?.clone();
+    let named = |uid: &cedar_policy::EntityUid| Action::named(uid.id().unescaped());
+    let actions = match cedar.action_constraint() {
+        ActionConstraint::Any => Action::ALL.to_vec(),
+        ActionConstraint::Eq(uid) => named(&uid).into_iter().collect(),
+        ActionConstraint::In(uids) => uids.iter().filter_map(named).collect(),
+    };
+    let reason = Reason {
+        id: cedar.annotation("id").unwrap_or(cedar_id).to_owned().into(),
+        description: cedar.annotation("description").map(|text| text.to_owned().into()),
+    };
+    Some(Rule { shape: Shape::of_policy(&cedar.to_json().ok()?), reason, actions, cedar })
+}

@@ -1,0 +1,157 @@
+//! Dogwood policies: loading them, what they imply for a sandbox, and deciding with them.
+
+mod checks;
+mod engine;
+mod leaf;
+mod load;
+#[cfg(test)]
+mod oracle_tests;
+mod outline;
+mod schema;
+mod shape;
+mod slice;
+
+use std::time::Duration;
+
+use cedar_policy::Effect;
+use dogwood_language::LoweredPolicySet;
+
+pub(crate) use self::engine::Engine;
+use self::leaf::Leaf;
+use self::shape::{Read, Shape};
+pub(crate) use self::slice::Matches;
+use crate::Reason;
+use crate::event::{Action, Event, FileOperation, Kind};
+
+/// The stack that a thread needs to load or evaluate the deepest policy that is accepted.
+pub const STACK_BYTES: usize = 32 << 20;
+
+struct Rule {
+    cedar: cedar_policy::Policy,
+    reason: Reason,
+    actions: Vec<Action>,
+    shape: Shape,
+}
+
+impl Rule {
+    fn forbids(&self) -> bool {
+        self.cedar.effect() == Effect::Forbid
+    }
+
+    fn may_match(&self, operation: FileOperation) -> bool {
+        self.actions.contains(&operation.action()) && self.shape.may_hold_with("operation", operation.name())
+    }
+
+    fn named_paths(&self) -> impl Iterator<Item = NamedPath<'_>> {
+        let files = || self.actions.iter().filter(|action| action.is_file());
+        let tests = if files().next().is_some() { self.shape.positive_tests("path") } else { vec![] };
+        let changes = files().any(|&action| action != Action::FsRead);
+        tests.into_iter().map(move |test| NamedPath {
+            prefix: test.prefix(),
+            exact: test.is_exact(),
+            changes,
+        })
+    }
+}
+
+/// A path that a rule names by `==`, or by the literal prefix of a `like`.
+pub(crate) struct NamedPath<'a> {
+    pub prefix: &'a str,
+    pub exact: bool,
+    /// Whether the rule covers more than reading.
+    pub changes: bool,
+}
+
+/// A loaded policy. The default has no rules, so only grants permit anything.
+#[derive(Default)]
+pub struct Policy {
+    rules: Vec<Rule>,
+    leaves: Vec<Leaf>,
+    labels: Vec<String>,
+    lowered: Option<LoweredPolicySet>,
+}
+
+impl Policy {
+    /// How far back any rule looks; `None` if none does.
+    pub(crate) fn reach(&self) -> Option<Duration> {
+        self.leaves.iter().map(|leaf| Duration::from_secs(leaf.reach.unsigned_abs())).max()
+    }
+
+    pub(crate) fn reason(&self, rule: usize) -> &Reason {
+        &self.rules[rule].reason
+    }
+
+    /// Whether the history must keep this event.
+    pub(crate) fn remembers(&self, event: &Event) -> bool {
+        self.leaves.iter().any(|leaf| leaf.needs(event))
+    }
+
+    fn leaves_deciding(&self, action: Action) -> impl Iterator<Item = usize> {
+        self.leaves.iter().enumerate().filter_map(move |(index, leaf)| {
+            leaf.field.target_actions.iter().any(|own| own.id == action.name()).then_some(index)
+        })
+    }
+
+    /// Whether history can change the verdict on this action.
+    pub fn is_temporal(&self, action: Action) -> bool {
+        self.leaves_deciding(action).next().is_some()
+    }
+
+    /// The budgets that both decide this request and will count its response.
+    pub(crate) fn budgets(&self, request: &Event) -> Vec<usize> {
+        if !matches!(request.action, Action::HttpRequest | Action::McpCall) {
+            return Vec::new();
+        }
+        let counts = |leaf: &Leaf| leaf.aggregates && leaf.seeks(request, Kind::Response);
+        self.leaves_deciding(request.action).filter(|&index| counts(&self.leaves[index])).collect()
+    }
+
+    /// Whether a rule looks at past events of this action, and of a kind that `kind` accepts.
+    fn seeks(&self, action: Action, accept: impl Fn(&leaf::Sought) -> bool) -> bool {
+        let mut sought = self.leaves.iter().flat_map(|leaf| &leaf.sought);
+        sought.any(|sought| sought.action == Some(action) && accept(sought))
+    }
+
+    /// Whether a rule could refuse, or remember, such an operation on a granted path.
+    pub(crate) fn tells_apart(&self, operation: FileOperation) -> bool {
+        self.rules.iter().any(|rule| rule.forbids() && rule.may_match(operation))
+            || self.seeks(operation.action(), |sought| {
+                sought.literal("input.operation").is_none_or(|name| name == operation.name())
+            })
+    }
+
+    /// Whether a rule depends on how launches end.
+    pub fn needs_exit_status(&self) -> bool {
+        [Action::ShellExec, Action::ShellSpawn]
+            .into_iter()
+            .any(|action| self.seeks(action, |sought| sought.kind == Kind::Response.name()))
+    }
+
+    /// Whether any rule could depend on the input field of this name.
+    pub fn uses_field(&self, name: &str) -> bool {
+        let reads =
+            |read: &&Read| matches!(read, Read::Field(field) if field == name) || **read == Read::AllInput;
+        self.rules.iter().any(|rule| rule.shape.reads().iter().any(reads))
+            || self.leaves.iter().any(|leaf| leaf.fields.iter().any(|field| field == name))
+    }
+
+    pub(crate) fn permitted_paths(&self) -> impl Iterator<Item = NamedPath<'_>> {
+        self.rules.iter().filter(|rule| !rule.forbids()).flat_map(Rule::named_paths)
+    }
+
+    /// The start of each path that a forbid names, or that a temporal block looks for.
+    pub(crate) fn watched_paths(&self) -> impl Iterator<Item = &str> {
+        let forbidden = self.rules.iter().filter(|rule| rule.forbids()).flat_map(Rule::named_paths);
+        let sought = self.leaves.iter().flat_map(|leaf| &leaf.sought);
+        let remembered = sought
+            .filter(|sought| sought.action.is_some_and(Action::is_file))
+            .filter_map(|sought| sought.literal("input.path"));
+        forbidden.map(|path| path.prefix).chain(remembered).filter(|prefix| !prefix.is_empty())
+    }
+
+    /// Whether the rule tests for this very host, with no wildcard.
+    pub(crate) fn names_host(&self, rule: usize, host: &str) -> bool {
+        let tests = self.rules[rule].shape.positive_tests("host");
+        tests.iter().any(|test| test.is_exact() && test.prefix() == host)
+    }
+}

@@ -1,0 +1,171 @@
+//! The rules of one action, evaluated by Cedar and remembered by what they can observe.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use cedar_policy::{
+    Authorizer, Context, Effect, Entities, EntityId, EntityUid, PolicySet, Request, RestrictedExpression,
+};
+use dogwood_language::Value as DogwoodValue;
+
+use super::shape::{Read, Test};
+use super::{Rule, schema};
+use crate::event::{Action, Event, Value};
+
+const MAX_REMEMBERED: usize = 4096;
+const MAX_REMEMBERED_BYTES: usize = 1024;
+
+/// The rules that determine a verdict, by index: the forbids that match, or else the permits.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Matches {
+    pub permits: Vec<usize>,
+    pub forbids: Vec<usize>,
+}
+
+/// All that the rules of an action can tell about a request.
+#[derive(Default, PartialEq, Eq, Hash)]
+struct Observed {
+    truths: Vec<Option<bool>>,
+    values: Vec<Option<Value>>,
+}
+
+pub(super) struct Slice {
+    action: Action,
+    policies: PolicySet,
+    /// Indices of the policy's temporal blocks that these rules use.
+    pub leaves: Vec<usize>,
+    tests: Vec<Test>,
+    /// `None` when a rule uses the input as a whole.
+    fields: Option<Vec<String>>,
+    remembered: HashMap<Observed, Arc<Matches>>,
+    scope: Option<[EntityUid; 3]>,
+}
+
+impl Slice {
+    pub fn new(action: Action, rules: &[Rule], leaves: Vec<usize>) -> Self {
+        let mut policies = PolicySet::new();
+        let mut tests = Vec::new();
+        let mut fields = Some(Vec::new());
+        for rule in rules.iter().filter(|rule| rule.actions.contains(&action)) {
+            policies.add(rule.cedar.clone()).expect("the rules came from one set of static rules");
+            rule.shape.tests(true, &mut |test, _| {
+                if !tests.contains(test) {
+                    tests.push(test.clone());
+                }
+            });
+            for read in rule.shape.reads() {
+                match (read, &mut fields) {
+                    (Read::Field(name), Some(all)) if !all.contains(name) => all.push(name.clone()),
+                    (Read::AllInput, _) => fields = None,
+                    _ => {}
+                }
+            }
+        }
+        Self { action, policies, leaves, tests, fields, remembered: HashMap::new(), scope: None }
+    }
+
+    /// `history` gives the name and value of each of [`Self::leaves`].
+    pub fn evaluate(
+        &mut self,
+        event: &Event,
+        history: &[(&str, bool)],
+        rules: &[Rule],
+        labels: &[String],
+    ) -> Result<Arc<Matches>, String> {
+        let observed = self.observe(event, history);
+        if let Some(matches) = observed.as_ref().and_then(|key| self.remembered.get(key)) {
+            return Ok(matches.clone());
+        }
+        let matches = Arc::new(self.ask_cedar(event, history, rules, labels)?);
+        if let Some(observed) = observed {
+            if self.remembered.len() == MAX_REMEMBERED {
+                self.remembered.clear();
+            }
+            self.remembered.insert(observed, matches.clone());
+        }
+        Ok(matches)
+    }
+
+    fn observe(&self, event: &Event, history: &[(&str, bool)]) -> Option<Observed> {
+        let values: Vec<_> =
+            self.fields.as_ref()?.iter().map(|name| event.input.get(name).cloned()).collect();
+        let size = |value: &Value| match value {
+            Value::Text(text) => text.len(),
+            Value::Set(items) => items.iter().map(|item| item.len() + size_of::<String>()).sum(),
+            Value::Bool(_) | Value::Int(_) => 0,
+        };
+        if values.iter().flatten().map(size).sum::<usize>() > MAX_REMEMBERED_BYTES {
+            return None;
+        }
+        let tested = self
+            .tests
+            .iter()
+            .map(|test| event.input.get(&test.field).and_then(Value::as_str).map(|text| test.holds(text)));
+        let truths = tested.chain(history.iter().map(|(_, holds)| Some(*holds))).collect();
+        Some(Observed { truths, values })
+    }
+
+    fn ask_cedar(
+        &mut self,
+        event: &Event,
+        history: &[(&str, bool)],
+        rules: &[Rule],
+        labels: &[String],
+    ) -> Result<Matches, String> {
+        if self.policies.is_empty() {
+            return Ok(Matches::default());
+        }
+        let input = expression(schema::record(self.action, &event.input, labels));
+        let leaves =
+            history.iter().map(|(id, holds)| (id.to_string(), RestrictedExpression::new_bool(*holds)));
+        let context = Context::from_pairs(leaves.chain([("input".to_owned(), input)]))
+            .map_err(|error| error.to_string())?;
+        let [principal, action, resource] = self
+            .scope
+            .get_or_insert_with(|| {
+                [schema::PRINCIPAL, ("Box::Action", self.action.name()), schema::RESOURCE]
+                    .map(|(ty, id)| entity(ty, id))
+            })
+            .clone();
+        let request =
+            Request::new(principal, action, resource, context, None).map_err(|error| error.to_string())?;
+        let response = Authorizer::new().is_authorized(&request, &self.policies, &Entities::empty());
+        // Cedar skips a rule that fails, even a forbid.
+        if let Some(error) = response.diagnostics().errors().next() {
+            return Err(error.to_string());
+        }
+        let determining: Vec<_> = response.diagnostics().reason().collect();
+        let mut matches = Matches::default();
+        for (index, rule) in rules.iter().enumerate() {
+            if determining.contains(&rule.cedar.id()) {
+                match rule.cedar.effect() {
+                    Effect::Permit => matches.permits.push(index),
+                    Effect::Forbid => matches.forbids.push(index),
+                }
+            }
+        }
+        Ok(matches)
+    }
+}
+
+fn entity(ty: &str, id: &str) -> EntityUid {
+    let ty = ty.parse().expect("the type names of our own schema parse");
+    EntityUid::from_type_name_and_id(ty, EntityId::new(id))
+}
+
+fn expression(value: DogwoodValue) -> RestrictedExpression {
+    match value {
+        DogwoodValue::Bool(value) => RestrictedExpression::new_bool(value),
+        DogwoodValue::Int(value) => RestrictedExpression::new_long(value),
+        DogwoodValue::String(text) => RestrictedExpression::new_string(text),
+        DogwoodValue::Entity { ty, id } => RestrictedExpression::new_entity_uid(entity(&ty, &id)),
+        DogwoodValue::Array(items) => RestrictedExpression::new_set(items.into_iter().map(expression)),
+        DogwoodValue::Object(members) => RestrictedExpression::new_record(
+            members.into_iter().map(|(name, value)| (name, expression(value))),
+        )
+        .expect("a map has no duplicate keys"),
+        DogwoodValue::Null | DogwoodValue::Decimal(_) => {
+            unreachable!("no event has a null or a decimal")
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Which parts of the host's file system one sandbox sees.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Config, Grant, Process, Right, Role};
+use crate::paths::{CREDENTIAL_STORES, Link, Traced, expand, is_system, too_broad, within};
+use crate::policy::{NamedPath, Policy};
+
+/// A host file or tree, shown at its own path.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    pub path: PathBuf,
+    pub writable: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct View {
+    pub home: PathBuf,
+    /// The host directory that is shown in place of the home.
+    pub private_home: PathBuf,
+    /// Parents come before their children.
+    pub mounts: Vec<Mount>,
+    /// Links outside the mounts, so that paths work as the user spells them.
+    pub links: Vec<Link>,
+    /// Paths inside the mounts that must not be seen, whether or not they exist yet.
+    pub hidden: Vec<PathBuf>,
+    /// Host sockets that may be reached.
+    pub sockets: Vec<PathBuf>,
+}
+
+impl View {
+    /// Also returns the grants that apply, which include one for `program` where it needs one.
+    pub(crate) fn new(
+        config: &Config,
+        role: &Role,
+        process: &Process,
+        policy: &Policy,
+        program: Option<&Traced>,
+    ) -> (Self, Vec<Grant>) {
+        let home = &config.home.real;
+        let stores: Vec<_> = CREDENTIAL_STORES.iter().map(|store| home.join(store)).collect();
+        let mut grants = process.grants.clone();
+        if let Some(program) = program.filter(|program| !is_system(&program.real)) {
+            // A link that a sandbox could have planted must not decide what becomes visible.
+            let writable = writable_trees(config, policy);
+            let planted = |link: &Link| writable.iter().any(|tree| within(&link.path, tree));
+            let private = config.state.iter().chain(&stores).any(|tree| within(&program.real, tree));
+            if !program.links.iter().any(planted) && !private {
+                grants.push(Grant { path: program.clone(), right: Right::Exec });
+            }
+        }
+
+        let mut wanted: Vec<_> = grants.iter().map(Grant::mount).collect();
+        if *role == Role::Agent {
+            wanted.extend(policy.permitted_paths().filter_map(|path| named_mount(&path, config)));
+        }
+        let named = |store: &PathBuf| wanted.iter().any(|mount| mount.path == *store);
+        let unnamed_stores = stores.iter().filter(|store| !named(store));
+        let mut hidden: Vec<_> = config.state.iter().chain(unnamed_stores).cloned().collect();
+        hidden.retain(|path| wanted.iter().any(|mount| within(path, &mount.path)));
+        hidden.sort();
+        hidden.dedup_by(|inner, outer| within(inner, outer));
+
+        let sockets: Vec<_> = process.sockets.iter().map(|socket| socket.real.clone()).collect();
+        wanted.extend(sockets.iter().map(|path| Mount { path: path.clone(), writable: false }));
+        let mounts = fewest(wanted, &hidden);
+
+        let traced = grants.iter().map(|grant| &grant.path).chain(&process.sockets);
+        let mut links: Vec<_> = (traced.chain([&config.home]).chain(program))
+            .flat_map(|path| path.links.iter().cloned())
+            .filter(|link| !is_system(&link.path))
+            .filter(|link| !mounts.iter().any(|mount| within(&link.path, &mount.path)))
+            .collect();
+        links.sort();
+        links.dedup();
+
+        let private_home = config.box_dir.join("home").join(role.to_string());
+        (Self { home: home.clone(), private_home, mounts, links, hidden, sockets }, grants)
+    }
+
+    /// The innermost mount that holds `path`.
+    pub fn mount_of(&self, path: &Path) -> Option<&Mount> {
+        self.mounts.iter().rfind(|mount| within(path, &mount.path))
+    }
+
+    pub(crate) fn hides(&self, path: &Path) -> bool {
+        let shown_inside = |tree| self.mount_of(path).is_some_and(|mount| within(&mount.path, tree));
+        self.hidden.iter().any(|tree| within(path, tree) && !shown_inside(tree))
+    }
+
+    pub(crate) fn is_scratch(&self, path: &Path) -> bool {
+        self.mount_of(path).is_none()
+            && [Path::new("/tmp"), Path::new("/dev/shm"), &self.home].iter().any(|tree| within(path, tree))
+    }
+}
+
+impl Grant {
+    fn mount(&self) -> Mount {
+        Mount { path: self.path.real.clone(), writable: self.right == Right::Write }
+    }
+}
+
+/// The host trees that some sandbox of this box can change.
+pub(crate) fn writable_trees(config: &Config, policy: &Policy) -> Vec<PathBuf> {
+    let granted = config.processes().flat_map(|process| &process.grants).map(Grant::mount);
+    let permitted = policy.permitted_paths().filter_map(|path| named_mount(&path, config));
+    granted.chain(permitted).filter(|mount| mount.writable).map(|mount| mount.path).collect()
+}
+
+/// What must be visible for a permit that names a path to have any effect.
+fn named_mount(named: &NamedPath, config: &Config) -> Option<Mount> {
+    let home = &config.home.real;
+    if !(named.prefix.starts_with('/') || named.prefix.starts_with("~/")) {
+        return None;
+    }
+    let path = expand(named.prefix, home, home);
+    // Policy sees true paths, so one with a link in it names nothing.
+    let showable = |path: &Path| {
+        path.canonicalize().is_ok_and(|real| real == path)
+            && !too_broad(path, home)
+            && !within(path, "/dev")
+            && (named.changes || !is_system(path))
+            && !config.state.iter().any(|own| within(path, own))
+    };
+    // The directory stands in for names that are only begun, or for a file yet to be made.
+    let needs_directory = if named.exact {
+        named.changes && !path.exists()
+    } else {
+        !named.prefix.ends_with('/') && !path.exists()
+    };
+    let in_store = CREDENTIAL_STORES.iter().any(|store| within(&path, home.join(store)));
+    let path = if needs_directory && !in_store { path.parent()?.to_owned() } else { path };
+    showable(&path).then_some(Mount { path, writable: named.changes })
+}
+
+/// Drops each mount that a parent already provides: a needless one would break renames across it.
+fn fewest(mut wanted: Vec<Mount>, hidden: &[PathBuf]) -> Vec<Mount> {
+    wanted.sort_by(|a, b| a.path.cmp(&b.path).then(b.writable.cmp(&a.writable)));
+    let mut mounts: Vec<Mount> = Vec::new();
+    for mount in wanted {
+        let provides = |parent: &Mount| {
+            within(&mount.path, &parent.path)
+                && (parent.writable || !mount.writable)
+                && !hidden.iter().any(|tree| within(&mount.path, tree) && !within(&parent.path, tree))
+        };
+        if !mounts.iter().any(provides) {
+            mounts.push(mount);
+        }
+    }
+    mounts
+}
