@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -29,6 +30,8 @@ pub struct EventLog {
     policy: Arc<Policy>,
     state: Mutex<State>,
     budget_freed: Condvar,
+    /// How many events this supervisor has added to the history.
+    remembered: AtomicU64,
 }
 
 struct State {
@@ -61,7 +64,12 @@ impl EventLog {
         };
         let history = policy.reach().map(open).transpose()?;
         let state = State { engine, history, clock, fault: None, busy: HashSet::new() };
-        Ok(Self { policy, state: Mutex::new(state), budget_freed: Condvar::new() })
+        Ok(Self {
+            policy,
+            state: Mutex::new(state),
+            budget_freed: Condvar::new(),
+            remembered: AtomicU64::new(0),
+        })
     }
 
     pub fn policy(&self) -> &Policy {
@@ -145,11 +153,26 @@ impl Actor {
         Ok(permit)
     }
 
-    /// Whether the request would be permitted now. Nothing is recorded or remembered.
-    pub fn would_permit(&self, request: Request) -> bool {
-        let mut turn = self.turn();
-        let pending = turn.probe(request);
-        turn.verdict(&pending).is_ok()
+    /// Decides again something that was permitted and is still going on, if the history has grown
+    /// since `seen`. Only a denial is recorded.
+    pub fn recheck(&self, seen: &mut u64, request: impl FnOnce() -> Request) -> Result<(), Denial> {
+        let remembered = self.0.log.remembered.load(Ordering::SeqCst);
+        if remembered == *seen {
+            return Ok(());
+        }
+        let request = request();
+        if self.policy().is_temporal(request.action) {
+            let mut turn = self.turn();
+            let mut pending = turn.probe(request);
+            if let Ok(matches) = &mut pending.matches {
+                *matches = self.policy().without_own_effect(&pending.event, matches).into();
+            }
+            if let Err(cause) = turn.verdict(&pending) {
+                return turn.settle(pending, Err(cause)).map(drop);
+            }
+        }
+        *seen = remembered;
+        Ok(())
     }
 }
 
@@ -174,9 +197,9 @@ impl Turn<'_> {
         if let (None, Some(history)) = (&state.fault, &mut state.history)
             && event.kind != Kind::Probe
             && self.actor.policy().remembers(event)
-            && let Err(error) = history.append(event)
         {
-            state.fault = Some(error.to_string());
+            self.actor.0.log.remembered.fetch_add(1, Ordering::SeqCst);
+            state.fault = history.append(event).err().map(|error| error.to_string());
         }
         state.fault.clone().map_or(Ok(()), Err)
     }
@@ -300,8 +323,8 @@ impl Permit {
         })
     }
 
-    /// Gives the permit up with no outcome, where none can be observed and no rule needs one.
-    pub(crate) fn release(mut self) {
+    /// Gives the permit up, for an action that has no outcome of its own.
+    pub fn release(mut self) {
         self.event = None;
     }
 

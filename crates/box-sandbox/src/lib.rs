@@ -1,1 +1,23 @@
+//! Containment: namespaces, mounts, Landlock, seccomp, and the mediation of system calls.
+//!
+//! The supervisor holds a [`Sandbox`]. Inside it, [`init`] builds the walls and starts the workload,
+//! whose file operations, launches and connections stop in the kernel until a mediator thread of the
+//! supervisor has decided and performed them. All unsafe code is in `sys`.
 
+mod channel;
+mod error;
+mod filter;
+pub mod init;
+mod mediator;
+pub mod process;
+mod protocol;
+mod sandbox;
+#[allow(unsafe_code)]
+mod sys;
+
+pub use channel::Channel;
+pub use error::SetupError;
+pub use mediator::{Fixtures, Steer};
+pub use protocol::{Control, Program, Report};
+pub use sandbox::{Endpoints, Sandbox, Setup, Starting};
+pub use sys::terminal::copy_window_size;

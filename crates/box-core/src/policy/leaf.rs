@@ -53,6 +53,8 @@ impl Sought {
 #[derive(Debug)]
 pub(super) struct Leaf {
     pub field: TemporalField,
+    /// The index of the rule that it is part of.
+    pub rule: usize,
     pub sought: Vec<Sought>,
     /// Whether events that match nothing in [`Self::sought`] leave its value unchanged.
     pub selective: bool,
@@ -68,6 +70,7 @@ impl Leaf {
     pub fn new(field: &TemporalField) -> Self {
         let mut leaf = Self {
             field: field.clone(),
+            rule: dogwood_local_engine::parse_leaf_origin(&field.id).map_or(0, |(rule, _)| rule),
             sought: Vec::new(),
             selective: true,
             aggregates: false,

@@ -41,8 +41,7 @@ impl Policy {
         let mut leaves = Vec::new();
         for field in lowered.temporal_fields() {
             let leaf = Leaf::new(field);
-            let owner = dogwood_local_engine::parse_leaf_origin(&field.id).map_or(0, |at| at.0);
-            checks::leaf(&leaf, home).map_err(|mistake| mistake.at(file, offset_of(owner)))?;
+            checks::leaf(&leaf, home).map_err(|mistake| mistake.at(file, offset_of(leaf.rule)))?;
             leaves.push(leaf);
         }
         Ok(Self { rules, leaves, labels, lowered: Some(lowered) })

@@ -106,7 +106,25 @@ impl Policy {
         self.leaves_deciding(request.action).filter(|&index| counts(&self.leaves[index])).collect()
     }
 
-    /// Whether a rule looks at past events of this action, and of a kind that `kind` accepts.
+    /// For an action that is under way: sets aside the rules that its own events can have turned
+    /// against it. The post that uses up a budget must not be cut off for doing so.
+    pub(crate) fn without_own_effect(&self, request: &Event, matches: &Matches) -> Matches {
+        let own = |leaf: &&Leaf| {
+            !leaf.selective
+                || [Kind::Request, Kind::Granted, Kind::Response]
+                    .iter()
+                    .any(|&kind| leaf.seeks(request, kind))
+        };
+        let deciding = self.leaves_deciding(request.action).map(|index| &self.leaves[index]);
+        let affected: Vec<_> = deciding.filter(own).map(|leaf| leaf.rule).collect();
+        let lapsed = affected.iter().filter(|&&rule| !self.rules[rule].forbids());
+        // Cedar reports no permits beside a forbid, so one that is set aside stands in for them.
+        let (set_aside, forbids): (Vec<_>, _) =
+            matches.forbids.iter().partition(|rule| affected.contains(rule));
+        Matches { permits: matches.permits.iter().chain(lapsed).copied().chain(set_aside).collect(), forbids }
+    }
+
+    /// Whether a rule looks at past events of this action in a way that `accept` accepts.
     fn seeks(&self, action: Action, accept: impl Fn(&leaf::Sought) -> bool) -> bool {
         let mut sought = self.leaves.iter().flat_map(|leaf| &leaf.sought);
         sought.any(|sought| sought.action == Some(action) && accept(sought))

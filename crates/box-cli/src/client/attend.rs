@@ -1,0 +1,125 @@
+//! Stands in for a workload until it ends: signals go to it, and its stops and status become ours.
+
+use std::os::fd::AsFd;
+
+use box_sandbox::{Channel, Control};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::Signal::{self, *};
+use nix::sys::signal::{SigSet, killpg, raise};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::getpgrp;
+
+use super::terminal::Terminal;
+use crate::error::{During, Error};
+use crate::protocol::{Event, Start};
+
+/// A terminal sends these to a whole job, and a shell expects its children to get them too.
+const TO_GROUP: [Signal; 5] = [SIGINT, SIGQUIT, SIGTSTP, SIGCONT, SIGWINCH];
+const TO_WORKLOAD: [Signal; 5] = [SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGALRM];
+/// A shell's `fg` sends no signal to a job that is already running.
+const FOREGROUND_POLL_MS: u8 = 100;
+
+pub enum Ending {
+    Exited(u8),
+    NotATable,
+    Disconnected,
+}
+
+struct Attendant<'a> {
+    channel: &'a Channel,
+    terminal: Option<Terminal>,
+}
+
+pub fn attend(channel: &Channel, start: &Start) -> Result<Ending, Error> {
+    let forwarded: SigSet = TO_GROUP.into_iter().chain(TO_WORKLOAD).collect();
+    let signals =
+        SignalFd::with_flags(&forwarded, SfdFlags::SFD_CLOEXEC).during("cannot watch for signals")?;
+    let before =
+        forwarded.thread_swap_mask(nix::sys::signal::SigmaskHow::SIG_BLOCK).during("cannot block signals")?;
+    let ending = Attendant { channel, terminal: None }.run(start, &signals);
+    // An alias may go on to run another program, which must not inherit the mask.
+    if matches!(ending, Ok(Ending::NotATable)) {
+        before.thread_set_mask().during("cannot unblock signals")?;
+    }
+    ending
+}
+
+impl Attendant<'_> {
+    fn run(mut self, start: &Start, signals: &SignalFd) -> Result<Ending, Error> {
+        loop {
+            let mut sources =
+                [self.channel.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN)).to_vec();
+            sources.extend(self.terminal.iter().flat_map(Terminal::sources));
+            let waiting = self.terminal.as_ref().is_some_and(Terminal::awaits_foreground);
+            match poll(&mut sources, if waiting { FOREGROUND_POLL_MS.into() } else { PollTimeout::NONE }) {
+                Err(Errno::EINTR) => continue,
+                polled => polled.during("cannot wait for the run")?,
+            };
+            let ready: Vec<_> = sources.iter().map(|source| source.any().unwrap_or(true)).collect();
+            if let Some(terminal) = &mut self.terminal {
+                terminal.relay(ready.get(3) == Some(&true));
+            }
+            if ready[1]
+                && let Ok(Some(signal)) = signals.read_signal()
+            {
+                self.forward(Signal::try_from(signal.ssi_signo as i32).during("unknown signal")?);
+            }
+            if !ready[0] {
+                continue;
+            }
+            let Ok(Some((event, mut descriptors))) = self.channel.receive() else {
+                return Ok(Ending::Disconnected);
+            };
+            match event {
+                Event::Accepted => {}
+                Event::Started => {
+                    let terminal = descriptors.pop().map(|inner| Terminal::new(inner, start.foreground));
+                    self.terminal = terminal.transpose().during("cannot set up the terminal")?;
+                }
+                Event::Stopped { signal } => self.mirror_stop(Signal::try_from(signal).unwrap_or(SIGSTOP)),
+                Event::Exited { status } => return Ok(Ending::Exited(status)),
+                Event::Failed { message, status } => return Err(Error::Relayed { message, status }),
+                Event::NotATable => return Ok(Ending::NotATable),
+            }
+        }
+    }
+
+    fn send(&self, control: Control) {
+        // If the supervisor has gone, the next read says so.
+        let _ = self.channel.send(&control, &[]);
+    }
+
+    fn forward(&self, signal: Signal) {
+        if let (SIGWINCH, Some(terminal)) = (signal, &self.terminal) {
+            // The inner terminal signals its own foreground job.
+            terminal.resize();
+            if terminal.is_wanted() {
+                return;
+            }
+        }
+        self.send(Control::Signal { signal: signal as i32, group: TO_GROUP.contains(&signal) });
+    }
+
+    fn mirror_stop(&mut self, signal: Signal) {
+        let owned = self.terminal.as_ref().is_some_and(Terminal::is_wanted);
+        match (signal, &mut self.terminal) {
+            // In a pipeline or in the background, the terminal is taken only when the workload asks.
+            (SIGTTIN | SIGTTOU, Some(terminal)) => {
+                terminal.take();
+                self.send(Control::Foreground);
+            }
+            // A debugger or the like, inside, may continue it without us.
+            (SIGSTOP | SIGTTIN | SIGTTOU, _) if !owned => return,
+            _ => {
+                self.terminal.iter_mut().for_each(Terminal::give_back);
+                // Ctrl-Z reached only the inner terminal, so the rest of our job has yet to stop.
+                let _ = if owned { killpg(getpgrp(), SIGTSTP) } else { raise(SIGTSTP) };
+                let stop = SigSet::from(SIGTSTP);
+                let _ = stop.thread_unblock().and_then(|()| stop.thread_block());
+                self.terminal.iter_mut().for_each(|terminal| terminal.relay(false));
+            }
+        }
+        self.send(Control::Signal { signal: SIGCONT as i32, group: true });
+    }
+}

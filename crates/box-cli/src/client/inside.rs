@@ -1,0 +1,66 @@
+//! `box` inside a sandbox, where it can only ask the supervisor for what the tables offer.
+
+use std::ffi::OsString;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use box_core::config::search;
+use box_core::paths::BOX_MOUNT;
+use box_sandbox::{Channel, init};
+use nix::errno::Errno;
+
+use super::attend::{Ending, attend};
+use crate::error::{During, Error};
+use crate::protocol::Job;
+
+fn own(name: &str) -> PathBuf {
+    Path::new(BOX_MOUNT).join(name)
+}
+
+pub fn is_inside() -> bool {
+    own(init::SOCKET).exists()
+}
+
+/// The name of the table's program that this process was run as, if it was.
+pub fn alias(invoked: &Path) -> Option<&str> {
+    let name = invoked.file_name()?.to_str()?;
+    (name != "box" && own(init::ALIASES).join(name).exists()).then_some(name)
+}
+
+fn ask(job: Job) -> Result<Ending, Error> {
+    let stream = UnixStream::connect(own(init::SOCKET))
+        .during("only the agent's sandbox can start a table's program")?;
+    let (channel, start) = (Channel::new(stream), super::start(job));
+    // A refusal may arrive, and the connection close, before this is sent.
+    let _ = super::send_with_streams(&channel, &start);
+    attend(&channel, &start)
+}
+
+pub fn run(job: Job) -> Result<u8, Error> {
+    match ask(job)? {
+        Ending::Exited(status) => Ok(status),
+        Ending::NotATable | Ending::Disconnected => Err(Error::RunEnded),
+    }
+}
+
+/// An alias such as `node` shadows a program with other uses, which then runs as usual.
+pub fn run_alias(name: &str, args: Vec<OsString>) -> Result<u8, Error> {
+    match ask(Job::Alias { name: name.into(), args: args.clone() })? {
+        Ending::Exited(status) => Ok(status),
+        Ending::Disconnected => Err(Error::RunEnded),
+        Ending::NotATable => {
+            let path = std::env::var_os("PATH").unwrap_or_default();
+            let is_alias =
+                |program: &PathBuf| program.canonicalize().is_ok_and(|real| real.starts_with(BOX_MOUNT));
+            let errno = match search(name.as_ref(), &path).find(|program| !is_alias(program)) {
+                Some(program) => {
+                    Errno::try_from(Command::new(program).args(args).exec()).unwrap_or(Errno::EIO)
+                }
+                None => Errno::ENOENT,
+            };
+            Err(Error::NotStarted { program: name.into(), errno })
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! The client's side of a run: it lends its streams, passes signals on and returns the status.
+
+mod attend;
+pub mod inside;
+mod terminal;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::{Duration, Instant};
+
+use box_core::config::{Caller, Overrides, Sources};
+use box_sandbox::Channel;
+use box_sandbox::process::Inheritance;
+
+use self::attend::{Ending, attend};
+use crate::box_dir::BoxDir;
+use crate::error::{During, Error};
+use crate::protocol::{Event, Job, Opening, Start, VERSION};
+use crate::supervisor;
+
+/// How long a supervisor that is leaving, or arriving, is waited for.
+const HANDOVER: Duration = Duration::from_secs(10);
+
+pub fn run(
+    box_dir: &BoxDir,
+    sources: Sources,
+    caller: Caller,
+    overrides: Overrides,
+    job: Job,
+) -> Result<u8, Error> {
+    let opening = Opening { sources, caller, overrides, start: start(job) };
+    let gone = || Error::SupervisorGone(box_dir.supervisor_log());
+    let deadline = Instant::now() + HANDOVER;
+    while Instant::now() < deadline {
+        let Some((channel, ours)) = reach_supervisor(box_dir)? else {
+            std::thread::sleep(Duration::from_micros(100));
+            continue;
+        };
+        // A supervisor that refuses us, or is leaving, may close before all of this is sent.
+        let _ = channel.send(&VERSION, &[]).and_then(|()| send_with_streams(&channel, &opening));
+        match channel.receive() {
+            Ok(Some((Event::Accepted, _))) => {
+                return match attend(&channel, &opening.start)? {
+                    Ending::Exited(status) => Ok(status),
+                    Ending::NotATable | Ending::Disconnected => Err(gone()),
+                };
+            }
+            Ok(Some((Event::Failed { message, status }, _))) => {
+                return Err(Error::Relayed { message, status });
+            }
+            _ if ours => break,
+            _ => {}
+        }
+    }
+    Err(gone())
+}
+
+fn start(job: Job) -> Start {
+    let foreground = !matches!(job, Job::Server(_)) && terminal::is_interactive();
+    Start { job, inheritance: Inheritance::current(), foreground }
+}
+
+fn send_with_streams(channel: &Channel, message: &impl serde::Serialize) -> io::Result<()> {
+    channel.send(message, &[io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()])
+}
+
+/// Connects to the box's supervisor, or starts one (true). `None` while another is leaving or arriving.
+fn reach_supervisor(box_dir: &BoxDir) -> Result<Option<(Channel, bool)>, Error> {
+    let run_dir = box_dir.open_run()?;
+    let socket = run_dir.socket();
+    if run_dir.0.try_lock().is_err() {
+        return Ok(UnixStream::connect(socket).ok().map(|stream| (Channel::new(stream), false)));
+    }
+    // A socket left here is that of a supervisor that was killed.
+    let _ = std::fs::remove_file(&socket);
+    let listener = UnixListener::bind(&socket).during("cannot create the supervisor's socket")?;
+    // Queued before the supervisor exists, so that it never finds itself with no client.
+    let stream = UnixStream::connect(&socket).during("cannot reach the supervisor")?;
+    supervisor::spawn(box_dir.clone(), run_dir, listener)?;
+    Ok(Some((Channel::new(stream), true)))
+}

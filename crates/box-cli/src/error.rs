@@ -1,0 +1,108 @@
+//! The box's own failures, and the exit status of each.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use box_core::text::printable;
+use nix::errno::Errno;
+
+pub const BOX_FAILED: u8 = 125;
+const REFUSED: u8 = 126;
+const MISSING: u8 = 127;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Load(#[from] box_core::LoadError),
+    #[error(transparent)]
+    Open(#[from] box_core::OpenError),
+    #[error(transparent)]
+    Record(#[from] box_core::records::RecordError),
+    #[error(transparent)]
+    Setup(#[from] box_sandbox::SetupError),
+    #[error(transparent)]
+    Certificate(#[from] box_gateway::CertificateError),
+    #[error("{step}: {source}")]
+    Io { step: String, source: io::Error },
+    /// The supervisor's error, as its client got it.
+    #[error("{message}")]
+    Relayed { message: String, status: u8 },
+
+    #[error("there is nothing to run\n  fix: set `agent.command` in box.toml, or give a command after `--`")]
+    NoCommand,
+    #[error("cannot run `{}`: {}", printable(.program), .errno.desc())]
+    NotStarted { program: String, errno: Errno },
+    #[error("there is no MCP server `{}`\n  fix: {}", printable(.name), known_servers(.known))]
+    NoServer { name: String, known: Vec<String> },
+    #[error("this is inside a box, where only `box mcp wrap NAME` works")]
+    Inside,
+    #[error("the agent has {0} servers running already, which is the limit")]
+    TooManyRequests(usize),
+
+    #[error(
+        "this box is running under box {running}, and this is {ours}\n  fix: end its runs, or pick another box with --name"
+    )]
+    OtherVersion { running: &'static str, ours: String },
+    #[error(
+        "this box is running with {0}\n  fix: end its runs first, or give this one its own `name` or `box_dir`"
+    )]
+    OtherSources(String),
+    #[error("the supervisor ended, and the run with it; see {}", .0.display())]
+    SupervisorGone(PathBuf),
+    #[error("the run ended before its command did")]
+    RunEnded,
+    #[error("{} belongs to another user\n  fix: choose another `box_dir`", .0.display())]
+    ForeignDirectory(PathBuf),
+
+    #[error(
+        "{} was found here but is not trusted as it is now, and it can grant files, hosts and secrets\n  \
+         fix: read it and run `box trust`, or name it with --config",
+        printable(&.0.to_string_lossy())
+    )]
+    Untrusted(PathBuf),
+    #[error("there is no box.toml here to trust")]
+    NothingToTrust,
+    #[error("nothing was trusted\n  fix: answer `y` on a terminal, or pass --yes")]
+    NotConfirmed,
+
+    #[error("there is no run `{}` in this box\n  fix: take an id from `box log`", printable(.0))]
+    NoRun(String),
+    #[error("{}:{line}: this record is damaged or was written by a newer box", .path.display())]
+    BadRecord { path: PathBuf, line: u64 },
+}
+
+fn known_servers(known: &[String]) -> String {
+    if known.is_empty() {
+        "add an `[mcp.NAME]` table".into()
+    } else {
+        format!("use one of: {}", known.join(", "))
+    }
+}
+
+impl Error {
+    pub fn status(&self) -> u8 {
+        match self {
+            Self::Relayed { status, .. } => *status,
+            Self::NotStarted { errno: Errno::ENOENT | Errno::ENOTDIR, .. } => MISSING,
+            Self::NotStarted { .. } => REFUSED,
+            _ => BOX_FAILED,
+        }
+    }
+}
+
+pub trait During<T> {
+    /// Names the step that failed.
+    fn during(self, step: impl Display) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
+    fn during(self, step: impl Display) -> Result<T, Error> {
+        self.map_err(|error| Error::Io { step: step.to_string(), source: error.into() })
+    }
+}
+
+/// The box's own voice. A closed stderr is no reason to change the exit status.
+pub fn say(message: std::fmt::Arguments) {
+    let _ = io::stderr().write_all(format!("box: {message}\n").as_bytes());
+}

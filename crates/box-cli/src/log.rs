@@ -1,0 +1,127 @@
+//! `box log`: the decisions in a box's records, run by run. It needs no supervisor.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use box_core::records::FORMAT;
+use box_core::text::printable;
+use serde::Deserialize;
+
+use crate::arguments::LogOptions;
+use crate::error::{During, Error, say};
+
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Deserialize)]
+struct Record<'a> {
+    v: u32,
+    time: &'a str,
+    run: &'a str,
+    kind: &'a str,
+    #[serde(default)]
+    action: &'a str,
+    #[serde(default)]
+    verdict: &'a str,
+    #[serde(default, borrow)]
+    subject: Cow<'a, str>,
+    #[serde(default, borrow)]
+    rule: Cow<'a, str>,
+    count: Option<u64>,
+}
+
+/// How far one run's file has been read.
+#[derive(Default)]
+struct Position {
+    offset: u64,
+    line: u64,
+    ended: bool,
+}
+
+pub fn print(directory: &Path, options: &LogOptions) -> Result<(), Error> {
+    match print_all(directory, options) {
+        Err(Error::Io { source, .. }) if source.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
+}
+
+fn print_all(directory: &Path, options: &LogOptions) -> Result<(), Error> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    let mut runs = BTreeMap::<PathBuf, Position>::new();
+    let mut damage = None;
+    loop {
+        match std::fs::read_dir(directory) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            entries => {
+                for entry in entries.during(directory.display())? {
+                    let path = entry.during(directory.display())?.path();
+                    let wanted = |id: &String| path.file_stem().is_some_and(|stem| stem == id.as_str());
+                    if options.run.as_ref().is_none_or(wanted) {
+                        runs.entry(path).or_default();
+                    }
+                }
+            }
+        }
+        if let (Some(id), true) = (&options.run, runs.is_empty()) {
+            return Err(Error::NoRun(id.clone()));
+        }
+        for (path, position) in runs.iter_mut().filter(|(_, position)| !position.ended) {
+            print_run(path, position, options, &mut out, &mut damage).during(path.display())?;
+        }
+        out.flush().during("cannot write the log")?;
+        if !options.follow {
+            return damage.map_or(Ok(()), Err);
+        }
+        if let Some(damage) = damage.take() {
+            say(format_args!("error: {damage}"));
+        }
+        std::thread::sleep(FOLLOW_INTERVAL);
+    }
+}
+
+/// A damaged line does not hide the others. The first is left in `damage`.
+fn print_run(
+    path: &Path,
+    position: &mut Position,
+    options: &LogOptions,
+    out: &mut impl Write,
+    damage: &mut Option<Error>,
+) -> io::Result<()> {
+    let mut file = BufReader::new(File::open(path)?);
+    file.seek(SeekFrom::Start(position.offset))?;
+    let mut line = Vec::new();
+    loop {
+        line.clear();
+        file.read_until(b'\n', &mut line)?;
+        // A line that is still being written is left for the next pass.
+        if !line.ends_with(b"\n") {
+            return Ok(());
+        }
+        position.offset += line.len() as u64;
+        position.line += 1;
+        let Some(record) = serde_json::from_slice::<Record>(&line).ok().filter(|record| record.v <= FORMAT)
+        else {
+            damage.get_or_insert(Error::BadRecord { path: path.to_owned(), line: position.line });
+            continue;
+        };
+        position.ended = record.kind == "end";
+        if record.verdict.is_empty() || (options.denied && record.verdict != "deny") {
+            continue;
+        }
+        if options.json {
+            out.write_all(&line)?;
+            continue;
+        }
+        let Record { time, run, action, verdict, .. } = record;
+        let time = time.split(['.', 'Z']).next().unwrap_or(time);
+        let repeats = record.count.map(|count| format!(" ({count} more times)")).unwrap_or_default();
+        let text = format!(
+            "{time}Z  {run}  {verdict:<6}  {action:<12}  {}  [{}]{repeats}",
+            record.subject, record.rule
+        );
+        writeln!(out, "{}", printable(&text))?;
+    }
+}

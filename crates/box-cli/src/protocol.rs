@@ -1,0 +1,63 @@
+//! What clients and the supervisor say to each other.
+//!
+//! A client outside sends [`VERSION`] and an [`Opening`]; one in a sandbox sends only a [`Start`].
+//! Either comes with three standard streams, and is followed by `box_sandbox::Control` messages.
+
+use std::ffi::OsString;
+
+use box_core::config::{Caller, Overrides, Sources};
+use box_sandbox::process::Inheritance;
+use serde::{Deserialize, Serialize};
+
+/// The first message, and [`Event::Failed`] in answer to it, keep their form in every version.
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
+
+#[derive(Serialize, Deserialize)]
+pub struct Opening {
+    pub sources: Sources,
+    pub caller: Caller,
+    pub overrides: Overrides,
+    pub start: Start,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Start {
+    pub job: Job,
+    pub inheritance: Inheritance,
+    /// Whether the workload gets the terminal from the start.
+    pub foreground: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Job {
+    /// `agent.command`, with these words added.
+    Agent(Vec<OsString>),
+    /// Another command, as the agent.
+    Command(Vec<OsString>),
+    Server(String),
+    /// Whichever table a program's name and arguments stand for.
+    Alias {
+        name: String,
+        args: Vec<OsString>,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Event {
+    /// The supervisor will stay for this client. Before this, nothing has been started.
+    Accepted,
+    /// With the outer end of the workload's terminal, if it has one.
+    Started,
+    Stopped {
+        signal: i32,
+    },
+    Exited {
+        status: u8,
+    },
+    Failed {
+        message: String,
+        status: u8,
+    },
+    /// The alias stands for no table with these arguments.
+    NotATable,
+}

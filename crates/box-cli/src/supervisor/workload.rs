@@ -1,0 +1,185 @@
+//! Wires one sandbox to the log and to a gateway, and attends it for its client.
+
+use std::ffi::{OsStr, OsString};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+
+use box_core::Actor;
+use box_core::config::{Process, Role, search};
+use box_core::files::FileRules;
+use box_core::launch::is_general_purpose;
+use box_core::paths::{BOX_MOUNT, Traced};
+use box_gateway::{Credentials, Gateway};
+use box_sandbox::{Channel, Program, Report, Sandbox, Setup, Starting, init};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use tokio::task::JoinHandle;
+
+use super::environment;
+use super::run::Run;
+use crate::error::{During, Error};
+use crate::protocol::{Event, Start};
+
+/// What one sandbox is for.
+pub(super) struct Task<'a> {
+    pub role: Role,
+    pub process: &'a Process,
+    pub words: Vec<OsString>,
+    pub cwd: PathBuf,
+    pub aliases: Vec<String>,
+}
+
+pub(super) struct Workload {
+    sandbox: Sandbox,
+    pub actor: Actor,
+    program: String,
+    /// Only the agent's is kept open.
+    requests: Option<UnixListener>,
+    terminal: Option<OwnedFd>,
+    _gateway: Serving,
+}
+
+struct Serving(JoinHandle<std::io::Result<()>>);
+
+impl Drop for Serving {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+impl Run<'_> {
+    pub(super) fn launch(
+        &self,
+        starting: Starting,
+        task: Task,
+        start: &Start,
+        streams: [OwnedFd; 3],
+    ) -> Result<Workload, Error> {
+        let (config, source) = (&self.config, task.role.to_string());
+        let credentials = Credentials::load(&config.routes, &source, &self.caller)?;
+        let args: Vec<_> = task.words.iter().map(|word| credentials.conceal(word.clone())).collect();
+        let name = args.first().ok_or(Error::NoCommand)?.clone();
+        let shown = name.to_string_lossy().into_owned();
+        let path = self
+            .find_program(&name, &task)
+            .ok_or(Error::NotStarted { program: shown.clone(), errno: Errno::ENOENT })?;
+        let executable = |program: &Traced| {
+            nix::unistd::access(&program.real, nix::unistd::AccessFlags::X_OK).is_ok()
+                && program.real.is_file()
+        };
+        let on_host = Traced::new(&path).ok().filter(executable);
+        let rules = FileRules::new(config, &task.role, task.process, self.log.policy(), on_host.as_ref());
+
+        let user = environment::user_name(&self.caller);
+        let env = environment::compose(&self.caller, &task, &user, &credentials);
+        let actor = Actor::new(self.log.clone(), self.records.clone(), source);
+        let gateway = Gateway::new(
+            actor.clone(),
+            config.network_for(&task.role, task.process),
+            credentials,
+            &self.caller,
+        )?;
+        let steering = gateway.clone();
+        let (sandbox, endpoints) = starting.start(Setup {
+            rules,
+            actor: actor.clone(),
+            program: Program {
+                path: path.into(),
+                args,
+                env,
+                cwd: task.cwd,
+                user,
+                inheritance: start.inheritance.clone(),
+                foreground: start.foreground,
+            },
+            streams,
+            ca_certificate: gateway.ca_certificate().into(),
+            aliases: task.aliases,
+            fixtures: self.supervisor.fixtures.clone(),
+            steer: Box::new(move |destination| steering.steer(destination)),
+        })?;
+        let serving = self.supervisor.runtime()?.spawn(gateway.serve(endpoints.resolver, endpoints.gateway));
+        Ok(Workload {
+            sandbox,
+            actor,
+            program: shown,
+            requests: (task.role == Role::Agent).then_some(endpoints.requests),
+            terminal: endpoints.terminal,
+            _gateway: Serving(serving),
+        })
+    }
+
+    fn find_program(&self, name: &OsStr, task: &Task) -> Option<PathBuf> {
+        if name.as_encoded_bytes().contains(&b'/') {
+            return Some(self.caller.cwd.join(name).components().collect());
+        }
+        let stands_for_table = |alias: &String| name == alias.as_str() && !is_general_purpose(alias);
+        if name == "box" || task.aliases.iter().any(stands_for_table) {
+            return Some(Path::new(BOX_MOUNT).join(init::ALIASES).join(name));
+        }
+        let search_path = task.process.env.get("PATH").map_or(self.caller.search_path(), OsStr::new);
+        // The supervisor's own working directory is the root.
+        let directories = std::env::split_paths(search_path).map(|directory| task.cwd.join(directory));
+        search(name, &std::env::join_paths(directories).ok()?).next()
+    }
+}
+
+impl Workload {
+    /// Passes controls one way and reports the other, until the workload or the client ends.
+    pub fn attend(&self, client: &Channel, mut on_request: impl FnMut(Channel)) -> Result<Event, Error> {
+        let ended = self.converse(client, &mut on_request);
+        if matches!(ended, Err(Error::RunEnded | Error::Io { .. })) {
+            self.kill();
+        }
+        ended
+    }
+
+    fn converse(&self, client: &Channel, on_request: &mut impl FnMut(Channel)) -> Result<Event, Error> {
+        let terminal: Vec<_> = self.terminal.iter().map(AsFd::as_fd).collect();
+        client.send(&Event::Started, &terminal).map_err(|_| Error::RunEnded)?;
+        loop {
+            let sources = [self.sandbox.as_fd(), client.as_fd()]
+                .into_iter()
+                .chain(self.requests.iter().map(AsFd::as_fd));
+            let mut sources: Vec<_> = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+            match poll(&mut sources, PollTimeout::NONE) {
+                Err(Errno::EINTR) => continue,
+                polled => polled.during("cannot wait for the sandbox")?,
+            };
+            let ready = |index: usize| sources.get(index).is_some_and(|source| source.any().unwrap_or(true));
+            if ready(0) {
+                match self.sandbox.report().ok_or(Error::RunEnded)? {
+                    Report::Stopped { signal } => {
+                        client.send(&Event::Stopped { signal }, &[]).map_err(|_| Error::RunEnded)?
+                    }
+                    Report::Exited { status } => return Ok(Event::Exited { status: status as u8 }),
+                    Report::NotStarted { errno } => {
+                        return Err(Error::NotStarted {
+                            program: self.program.clone(),
+                            errno: Errno::from_raw(errno),
+                        });
+                    }
+                }
+            }
+            if ready(1) {
+                let (control, _) = client.receive().ok().flatten().ok_or(Error::RunEnded)?;
+                // If the sandbox has just ended, its report is next.
+                let _ = self.sandbox.control(control);
+            }
+            if let Some(requests) = self.requests.as_ref().filter(|_| ready(2))
+                && let Ok((stream, _)) = requests.accept()
+            {
+                on_request(Channel::new(stream));
+            }
+        }
+    }
+
+    pub fn kill(&self) {
+        self.sandbox.kill();
+    }
+
+    pub fn into_sandbox(self) -> Sandbox {
+        self.sandbox
+    }
+}

@@ -1,0 +1,137 @@
+//! The first process of a sandbox: it builds the walls, starts the workload and outlives it.
+//!
+//! It is a fresh image with an empty environment, so none of the supervisor's memory is in it. The
+//! order matters:
+//!
+//! 1. namespaces, the network and the system's part of the root, while the policy is still loading;
+//! 2. the plan's mounts, then the pivot, after which no host path can be named;
+//! 3. the loss of all capabilities;
+//! 4. in the workload alone, Landlock and then seccomp, whose first stop is the workload's launch.
+
+mod reaper;
+mod root;
+mod tree;
+mod walls;
+mod workload;
+
+use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+
+use box_core::host::{GATEWAY_PORT, SANDBOX_ADDRESS, SANDBOX_NETMASK};
+use box_core::paths::BOX_MOUNT;
+use nix::sched::CloneFlags;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+use nix::unistd::{Gid, Uid, getgid, getpid, getuid};
+
+use self::reaper::Reaper;
+use self::root::Root;
+use crate::error::During;
+use crate::protocol::{Built, Plan};
+use crate::{Channel, SetupError, sys};
+
+/// The `argv[0]` under which the `box` binary must call [`main`].
+pub const NAME: &str = "box-init";
+/// Below [`BOX_MOUNT`]: the supervisor's narrow socket, the gateway's CA, and program aliases.
+pub const SOCKET: &str = "socket";
+pub const CA_CERTIFICATE: &str = "ca.pem";
+pub const ALIASES: &str = "bin";
+/// Below [`BOX_MOUNT`]: the `box` binary itself.
+pub(crate) const BINARY: &str = "box";
+
+const NAMESPACES: [(&str, CloneFlags); 6] = [
+    ("user", CloneFlags::CLONE_NEWUSER),
+    ("mnt", CloneFlags::CLONE_NEWNS),
+    ("pid", CloneFlags::CLONE_NEWPID),
+    ("ipc", CloneFlags::CLONE_NEWIPC),
+    ("uts", CloneFlags::CLONE_NEWUTS),
+    ("net", CloneFlags::CLONE_NEWNET),
+];
+
+/// Standard input is the channel to the supervisor.
+pub fn main() -> ! {
+    let Ok(supervisor) = std::io::stdin().as_fd().try_clone_to_owned().map(Channel::from) else {
+        sys::process::exit(1)
+    };
+    match build(&supervisor) {
+        Ok(Some(reaper)) => reaper.run(&supervisor),
+        Ok(None) => {}
+        Err(error) => drop(supervisor.send(&Built::Err(error), &[])),
+    }
+    // The kernel ends every process of a PID namespace with its first.
+    sys::process::exit(0)
+}
+
+/// `None` in the process that only created the namespaces, and if the supervisor changes its mind.
+fn build(supervisor: &Channel) -> Result<Option<Reaper>, SetupError> {
+    let (uid, gid) = (getuid(), getgid());
+    let outside = namespace_ids()?;
+    let all = NAMESPACES.iter().map(|(_, flag)| *flag).collect();
+    if !sys::process::fork_sibling(all).map_err(|errno| SetupError::Namespaces(errno as i32))? {
+        return Ok(None);
+    }
+    map_identity(uid, gid)?;
+    // The workload has our uid, and this process has neither of its filters.
+    nix::sys::prctl::set_dumpable(false).during("making init unreadable")?;
+    nix::unistd::setsid().during("starting a session")?;
+    let (resolver, gateway) = listen().during("setting up the network")?;
+    let root = Root::with_system()?;
+    if namespace_ids()?.iter().zip(&outside).any(|(inner, outer)| inner == outer) {
+        return Err(SetupError::Unverified("it shares a namespace with the host".into()));
+    }
+
+    let Some((plan, streams)) = supervisor.receive::<Plan>().during("receiving the plan")? else {
+        return Ok(None);
+    };
+    let streams: [OwnedFd; 3] = streams.try_into().map_err(|_| SetupError::Vanished)?;
+    let root = root.complete(&plan, uid, gid)?;
+    let socket = UnixListener::bind(Path::new(BOX_MOUNT).join(SOCKET)).during("creating the box's socket")?;
+    sys::mount::restrict(root.as_fd(), libc::MOUNT_ATTR_RDONLY, false).during("sealing the root")?;
+    sys::process::drop_bounding_set()
+        .and_then(|()| sys::process::drop_capabilities())
+        .during("dropping capabilities")?;
+    nix::sys::prctl::set_no_new_privs().during("setting no_new_privs")?;
+
+    let (errands, errands_outside) = Channel::pair().during("creating a channel")?;
+    let (reaper, listener, terminal) = Reaper::start(&plan, streams, errands)?;
+    let pidfd = sys::process::open_pidfd(getpid()).during("opening init's pidfd")?;
+    let mut handed = vec![
+        pidfd.as_fd(),
+        root.as_fd(),
+        listener.as_fd(),
+        errands_outside.as_fd(),
+        resolver.as_fd(),
+        gateway.as_fd(),
+        socket.as_fd(),
+    ];
+    handed.extend(terminal.as_ref().map(AsFd::as_fd));
+    supervisor.send(&Built::Ok(()), &handed).during("answering the supervisor")?;
+    Ok(Some(reaper))
+}
+
+fn namespace_ids() -> Result<Vec<std::path::PathBuf>, SetupError> {
+    let read = |(name, _): &(&str, CloneFlags)| std::fs::read_link(format!("/proc/self/ns/{name}"));
+    NAMESPACES.iter().map(read).collect::<Result<_, _>>().during("reading /proc/self/ns")
+}
+
+/// The user keeps their own ids.
+fn map_identity(uid: Uid, gid: Gid) -> Result<(), SetupError> {
+    let maps = [
+        ("setgroups", "deny".to_owned()),
+        ("uid_map", format!("{uid} {uid} 1")),
+        ("gid_map", format!("{gid} {gid} 1")),
+    ];
+    maps.iter()
+        .try_for_each(|(file, text)| std::fs::write(format!("/proc/self/{file}"), text))
+        .map_err(|error| SetupError::Namespaces(error.raw_os_error().unwrap_or(libc::EIO)))
+}
+
+/// The namespace has only loopback. These two sockets, held from outside, are all that answers in it.
+fn listen() -> std::io::Result<(UdpSocket, TcpListener)> {
+    let control = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    sys::net::raise_loopback(control.as_fd(), SANDBOX_ADDRESS, SANDBOX_NETMASK)?;
+    let gateway = TcpListener::bind((Ipv4Addr::UNSPECIFIED, GATEWAY_PORT))?;
+    nix::sys::socket::listen(&gateway, nix::sys::socket::Backlog::MAXCONN)?;
+    Ok((UdpSocket::bind((SANDBOX_ADDRESS, 53))?, gateway))
+}

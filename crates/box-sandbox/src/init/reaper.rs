@@ -1,0 +1,129 @@
+//! Init's life once the workload runs: reaping, passing signals on, and running errands.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal, kill, killpg};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, bind, socketpair};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{ForkResult, Pid, chdir, fchdir, tcsetpgrp};
+
+use super::workload;
+use crate::error::During;
+use crate::protocol::{Built, Control, Errand, Plan, Report};
+use crate::{Channel, SetupError, sys};
+
+pub(super) struct Reaper {
+    workload: Pid,
+    /// Carries an errno if the workload's `execve` fails.
+    launch: Channel,
+    terminal: Option<OwnedFd>,
+    children: SignalFd,
+    errands: Channel,
+}
+
+impl Reaper {
+    /// Also returns the seccomp listener, and the outer end of the terminal.
+    pub fn start(
+        plan: &Plan,
+        mut streams: [OwnedFd; 3],
+        errands: Channel,
+    ) -> Result<(Self, OwnedFd, Option<OwnedFd>), SetupError> {
+        let terminal = workload::replace_terminal(&mut streams)?;
+        let (outer, terminal) = terminal.map(|pair| (pair.master, pair.slave)).unzip();
+        let watched = SigSet::from(Signal::SIGCHLD);
+        // SIGTTOU would stop either process from handing the terminal over.
+        let children = (watched | Signal::SIGTTOU)
+            .thread_block()
+            .and_then(|()| SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC))
+            .during("watching for children")?;
+        let (launch, inside) = Channel::pair().during("creating a channel")?;
+        let workload = match sys::process::fork().during("forking the workload")? {
+            ForkResult::Child => workload::become_workload(plan, &streams, terminal.as_ref(), &inside),
+            ForkResult::Parent { child } => child,
+        };
+        drop((inside, streams));
+        // Standard error is the supervisor's log until here, for a panic's sake.
+        nix::unistd::dup2_stderr(std::io::stdout()).during("leaving the supervisor's log")?;
+        let (built, mut listener) = launch.receive::<Built>().ok().flatten().ok_or(SetupError::Vanished)?;
+        built?;
+        let listener = listener.pop().ok_or(SetupError::Vanished)?;
+        Ok((Self { workload, launch, terminal, children, errands }, listener, outer))
+    }
+
+    /// Returns when the workload has ended, or the supervisor has.
+    pub fn run(self, supervisor: &Channel) {
+        loop {
+            let sources = [supervisor.as_fd(), self.errands.as_fd(), self.children.as_fd()];
+            let mut sources = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            if poll(&mut sources, PollTimeout::NONE).is_err_and(|errno| errno != Errno::EINTR) {
+                return;
+            }
+            let [control, errand, child] = sources.map(|source| source.any().unwrap_or(true));
+            let alive = (!control || self.obey(supervisor).is_some())
+                && (!errand || self.run_errand().is_some())
+                && (!child || self.reap(supervisor).is_some());
+            if !alive {
+                return;
+            }
+        }
+    }
+
+    fn obey(&self, supervisor: &Channel) -> Option<()> {
+        // Failure means that the workload has just gone, which is reported next.
+        let _ = match supervisor.receive().ok()??.0 {
+            Control::Signal { signal, group } => Signal::try_from(signal).and_then(|signal| {
+                if group { killpg(self.workload, signal) } else { kill(self.workload, signal) }
+            }),
+            Control::Foreground => {
+                self.terminal.as_ref().map_or(Ok(()), |terminal| tcsetpgrp(terminal, self.workload))
+            }
+        };
+        Some(())
+    }
+
+    fn run_errand(&self) -> Option<()> {
+        let (errand, descriptors) = self.errands.receive().ok()??;
+        let result = match (errand, &descriptors[..]) {
+            (Errand::Bind { path, umask: mask }, [socket, directory]) => {
+                umask(Mode::from_bits_truncate(mask));
+                let bound = fchdir(directory)
+                    .and_then(|()| UnixAddr::new(path.as_os_str()))
+                    .and_then(|address| bind(socket.as_raw_fd(), &address));
+                chdir("/").and(bound).map(|()| Vec::new())
+            }
+            (Errand::PacketPair { nonblocking }, []) => {
+                let flags = if nonblocking { SockFlag::SOCK_NONBLOCK } else { SockFlag::empty() };
+                socketpair(AddressFamily::Unix, SockType::SeqPacket, None, flags).map(|(a, b)| vec![a, b])
+            }
+            _ => Err(Errno::EINVAL),
+        };
+        let made: Vec<_> = result.iter().flatten().map(AsFd::as_fd).collect();
+        self.errands.send(&result.as_ref().map_or_else(|errno| *errno as i32, |_| 0), &made).ok()
+    }
+
+    fn reap(&self, supervisor: &Channel) -> Option<()> {
+        self.children.read_signal().ok()?;
+        while let Ok(Some((pid, status))) = sys::process::wait_any(libc::WNOHANG | libc::WUNTRACED) {
+            if pid != self.workload {
+                continue;
+            }
+            if libc::WIFSTOPPED(status) {
+                supervisor.send(&Report::Stopped { signal: libc::WSTOPSIG(status) }, &[]).ok()?;
+                continue;
+            }
+            let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
+            while sys::process::wait_any(0) != Err(Errno::ECHILD) {}
+            let report = match self.launch.receive() {
+                Ok(Some((errno, _))) => Report::NotStarted { errno },
+                _ if libc::WIFSIGNALED(status) => Report::Exited { status: 128 + libc::WTERMSIG(status) },
+                _ => Report::Exited { status: libc::WEXITSTATUS(status) },
+            };
+            let _ = supervisor.send(&report, &[]);
+            return None;
+        }
+        Some(())
+    }
+}

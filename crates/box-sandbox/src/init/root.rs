@@ -1,0 +1,175 @@
+//! What a sandbox's root holds: the system runtime, scratch space and the plan's view.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use box_core::host::SANDBOX_ADDRESS;
+use box_core::paths::{BOX_MOUNT, SYSTEM_TREES, is_system, within};
+use box_core::view::View;
+use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{Gid, Uid, chdir, fchdir, pivot_root};
+
+use super::tree::{Tree, pin};
+use super::{ALIASES, BINARY, CA_CERTIFICATE};
+use crate::error::During;
+use crate::protocol::Plan;
+use crate::{SetupError, sys};
+
+const WRITABLE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
+const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
+
+/// The harmless part of `/etc`: what programs need to start, and nothing that holds a credential.
+const ETC: &str = "\
+    alternatives bash.bashrc crypto-policies debian_version fonts gai.conf inputrc ld.so.cache \
+    ld.so.conf ld.so.conf.d locale.alias localtime lsb-release magic mime.types os-release perl \
+    pki/ca-trust pki/tls/cert.pem pki/tls/certs pki/tls/openssl.cnf protocols services shells \
+    ssl/cert.pem ssl/certs ssl/openssl.cnf terminfo timezone vim";
+/// Directories in `/etc` that carry a version in their name.
+const VERSIONED_ETC: &[&str] = &["java", "python3"];
+
+pub(super) const DEVICES: [&str; 6] =
+    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+
+pub(super) struct Root(Tree);
+
+impl Root {
+    /// The part that is the same in every sandbox.
+    pub fn with_system() -> Result<Self, SetupError> {
+        umask(Mode::empty());
+        let none = None::<&str>;
+        mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)
+            .during("making mounts private")?;
+        // Mounted on top of the old root, the new one is reached only through its descriptor, and
+        // absolute paths go on meaning the host's until the pivot.
+        let root =
+            sys::mount::create(c"tmpfs", &[(c"mode", c"0755")], WRITABLE).during("creating the root")?;
+        pin(Path::new("/"))
+            .and_then(|old| sys::mount::attach(root.as_fd(), old.as_fd()))
+            .during("mounting the root")?;
+        let mut root = Self(Tree::new(root));
+
+        for tree in SYSTEM_TREES.iter().chain(&["/sys/devices/system/cpu"]) {
+            root.show(Path::new(tree))?;
+        }
+        let versioned = std::fs::read_dir("/etc").into_iter().flatten().flatten().filter_map(|entry| {
+            let name = entry.file_name().into_string().ok()?;
+            VERSIONED_ETC.iter().any(|stem| name.starts_with(stem)).then_some(name)
+        });
+        for name in ETC.split(' ').map(String::from).chain(versioned) {
+            root.show(&Path::new("/etc").join(name))?;
+        }
+
+        let tree = &mut root.0;
+        for device in DEVICES {
+            tree.host(Path::new(device), MOUNT_ATTR_NOSUID | MOUNT_ATTR_RDONLY)?;
+        }
+        let terminals = [(c"mode", c"0620"), (c"ptmxmode", c"0666")];
+        tree.create("/dev/pts", c"devpts", &terminals, MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC)?;
+        tree.create("/proc", c"proc", &[], WRITABLE | MOUNT_ATTR_NOEXEC)?;
+        for scratch in ["/tmp", "/dev/shm"] {
+            tree.create(scratch, c"tmpfs", &[(c"mode", c"1777")], WRITABLE)?;
+        }
+        for (link, target) in [
+            ("/dev/ptmx", "pts/ptmx"),
+            ("/dev/fd", "/proc/self/fd"),
+            ("/dev/stdin", "/proc/self/fd/0"),
+            ("/dev/stdout", "/proc/self/fd/1"),
+            ("/dev/stderr", "/proc/self/fd/2"),
+            ("/etc/mtab", "/proc/self/mounts"),
+        ] {
+            tree.link(link, target)?;
+        }
+
+        let binary = std::env::current_exe().and_then(|path| Ok(pin(&path)?));
+        let binary = binary.during("opening the box binary, which may have been replaced")?;
+        tree.bind(&binary, &Path::new(BOX_MOUNT).join(BINARY), READ_ONLY)?;
+        Ok(root)
+    }
+
+    /// Shows a system path if the host has it. A link into the system runtime stays a link.
+    fn show(&mut self, path: &Path) -> Result<(), SetupError> {
+        if let Ok(source) = pin(path) {
+            return self.0.bind(&source, path, READ_ONLY);
+        }
+        let Ok(real) = path.canonicalize() else { return Ok(()) };
+        if is_system(&real) {
+            self.0.link(path, real)
+        } else {
+            self.0.bind(&pin(&real).during(format_args!("opening {}", real.display()))?, path, READ_ONLY)
+        }
+    }
+
+    /// Adds the plan's view and makes the result this process's root.
+    pub fn complete(mut self, plan: &Plan, uid: Uid, gid: Gid) -> Result<OwnedFd, SetupError> {
+        self.write_files(plan, uid, gid)?;
+        self.mount_view(&plan.view)?;
+        let tree = self.0;
+        let cwd = &plan.program.cwd;
+        tree.directory(cwd).during(format_args!("making the working directory {}", cwd.display()))?;
+        fchdir(&tree.root)
+            .and_then(|()| pivot_root(".", "."))
+            .and_then(|()| umount2(".", MntFlags::MNT_DETACH))
+            .and_then(|()| chdir("/"))
+            .during("leaving the host's root")?;
+        pin(Path::new("/")).during("opening the new root")
+    }
+
+    fn write_files(&self, plan: &Plan, uid: Uid, gid: Gid) -> Result<(), SetupError> {
+        let tree = &self.0;
+        let hostname = nix::unistd::gethostname().during("reading the host name")?;
+        let hostname = hostname.to_string_lossy();
+        let field = |text: &str| text.replace([':', '\n'], "_");
+        let (user, home) = (field(&plan.program.user), field(&plan.view.home.to_string_lossy()));
+        let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
+        let mut passwd = format!("{user}:x:{uid}:{gid}:{user}:{home}:{shell}\n");
+        let mut group = format!("{user}:x:{gid}:\n");
+        for (name, id) in [("root", 0), ("nobody", 65534)] {
+            passwd += &format!("{name}:x:{id}:{id}::/:/bin/false\n");
+            group += &format!("{name}:x:{id}:\n");
+        }
+        tree.write("/etc/passwd", &passwd)?;
+        tree.write("/etc/group", &group)?;
+        tree.write("/etc/hosts", &format!("127.0.0.1 localhost {hostname}\n::1 localhost\n"))?;
+        tree.write("/etc/resolv.conf", &format!("nameserver {SANDBOX_ADDRESS}\n"))?;
+        tree.write("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")?;
+
+        let own = Path::new(BOX_MOUNT);
+        tree.write(own.join(CA_CERTIFICATE), &plan.ca_certificate)?;
+        for alias in plan.aliases.iter().map(String::as_str).chain([BINARY]) {
+            tree.link(own.join(ALIASES).join(alias), own.join(BINARY))?;
+        }
+        Ok(())
+    }
+
+    fn mount_view(&mut self, view: &View) -> Result<(), SetupError> {
+        let tree = &mut self.0;
+        tree.bind(&pin(&view.private_home).during("opening the private home")?, &view.home, WRITABLE)?;
+
+        // In path order, so that a mount inside a cover inside a mount comes out on top.
+        let mounts = view.mounts.iter().map(|mount| (&mount.path, Some(mount.writable)));
+        let mut layers: Vec<_> = mounts.chain(view.hidden.iter().map(|path| (path, None))).collect();
+        layers.sort();
+        let mut covers = Vec::new();
+        for (path, writable) in layers {
+            match writable {
+                Some(writable) => {
+                    let attributes = if writable { WRITABLE } else { READ_ONLY };
+                    let devices = if within(path, "/dev") { MOUNT_ATTR_NODEV } else { 0 };
+                    tree.host(path, attributes & !devices)?;
+                }
+                None if pin(path).is_err() => {}
+                None if path.is_dir() => covers.push(tree.cover(path, WRITABLE)?),
+                // A device on a `nodev` mount cannot be opened.
+                None => {
+                    tree.bind(&pin(Path::new("/dev/null")).during("opening /dev/null")?, path, READ_ONLY)?
+                }
+            }
+        }
+        for cover in covers {
+            sys::mount::restrict(cover.as_fd(), READ_ONLY, false).during("sealing a hidden directory")?;
+        }
+        view.links.iter().try_for_each(|link| tree.link(&link.path, &link.target))
+    }
+}

@@ -1,0 +1,81 @@
+//! Landlock and seccomp around the workload, and the proof that every layer holds.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError,
+    RulesetStatus, Scope, path_beneath_rules,
+};
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+use nix::sys::stat::{Mode, fstat};
+
+use super::root::DEVICES;
+use crate::error::During;
+use crate::filter::{self, Stops};
+use crate::{SetupError, sys};
+
+/// The newest ABI that the library knows. An older kernel enforces what it has.
+const NEWEST: ABI = ABI::V10;
+
+/// Returns the seccomp listener. The standard streams must be in place.
+pub(super) fn raise(stops: Stops) -> Result<OwnedFd, SetupError> {
+    let check = |holds: bool, failure: &str| {
+        if holds { Ok(()) } else { Err(SetupError::Unverified(failure.into())) }
+    };
+    let status = std::fs::read_to_string("/proc/self/status").during("reading /proc/self/status")?;
+    let has = |line: &str| status.lines().any(|own| own == line);
+    let no_capabilities =
+        ["Inh", "Prm", "Eff", "Bnd", "Amb"].iter().all(|set| has(&format!("Cap{set}:\t{:016x}", 0)));
+    check(no_capabilities, "it has a capability")?;
+    check(has("NoNewPrivs:\t1"), "it could gain privileges")?;
+    check(has("NSpid:\t2"), "its /proc is not its own")?;
+
+    match landlock() {
+        Ok(RulesetStatus::NotEnforced) => {
+            return Err(SetupError::Landlock("the kernel does not enforce it".into()));
+        }
+        Ok(_) => {}
+        Err(error) => return Err(SetupError::Landlock(error.to_string())),
+    }
+    check(
+        nix::unistd::mkdir("/tmp/.box-probe", Mode::empty()) == Err(Errno::EACCES),
+        "Landlock let a change through",
+    )?;
+
+    let listener = sys::seccomp::install(&filter::program(stops)).during(
+        "installing the seccomp filter (EBUSY means that another supervisor holds the only listener)",
+    )?;
+    let datagrams = socket(AddressFamily::Unix, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None);
+    check(datagrams.err() == Some(Errno::EACCES), "seccomp let a refused call through")?;
+    Ok(listener)
+}
+
+/// The workload itself may read its own root and write to a few devices, and nothing more: every
+/// change and connection is made by the mediator. A call that slipped past it would fail here.
+fn landlock() -> Result<RulesetStatus, RulesetError> {
+    let device = AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev;
+    let mut ruleset = Ruleset::default()
+        .handle_access(AccessFs::from_all(NEWEST))?
+        .handle_access(AccessNet::BindTcp | AccessNet::ConnectTcp)?
+        .scope(Scope::from_all(NEWEST))?
+        .create()?
+        .add_rules(path_beneath_rules(["/"], AccessFs::from_read(NEWEST)))?
+        .add_rules(path_beneath_rules(["/dev"], AccessFs::IoctlDev))?
+        .add_rules(path_beneath_rules(DEVICES.iter().chain(&["/dev/pts"]), device))?;
+    // So that `/dev/stdin` opens when it is a host file.
+    let stdin = std::io::stdin();
+    if is_readable_file(stdin.as_fd()) {
+        let rule = PathBeneath::new(stdin.as_fd(), AccessFs::ReadFile);
+        // Landlock refuses a rule on an internal file such as a memfd, which it does not restrict.
+        let _ = (&mut ruleset).add_rule(rule);
+    }
+    Ok(ruleset.restrict_self()?.ruleset)
+}
+
+fn is_readable_file(fd: BorrowedFd) -> bool {
+    let readable = |flags| !OFlag::from_bits_retain(flags).intersects(OFlag::O_WRONLY | OFlag::O_PATH);
+    fcntl(fd, FcntlArg::F_GETFL).is_ok_and(readable)
+        && fstat(fd).is_ok_and(|stat| matches!(stat.st_mode & libc::S_IFMT, libc::S_IFREG | libc::S_IFIFO))
+}

@@ -1,0 +1,138 @@
+//! Adding names to directories and removing them.
+
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+
+use box_core::{FileOperation, Outcome};
+use nix::errno::Errno;
+use nix::fcntl::AtFlags;
+use nix::sys::stat::{Mode, SFlag, mkdirat, mknodat};
+use nix::unistd::{UnlinkatFlags, linkat, symlinkat, unlinkat};
+
+use super::call::{Call, Reply, Result};
+use super::resolve::{Entry, Name, Origin, kind};
+use crate::sys;
+
+pub(super) enum Creation {
+    Directory(u32),
+    Node(u32, u64),
+    Symlink(Vec<u8>),
+}
+
+/// The operation that puts an object of this kind under a name.
+pub(super) fn placing(kind: u32) -> FileOperation {
+    match kind {
+        libc::S_IFDIR => FileOperation::CreateDir,
+        libc::S_IFLNK => FileOperation::Symlink,
+        _ => FileOperation::WriteContent,
+    }
+}
+
+pub(super) fn removing(kind: u32) -> FileOperation {
+    if kind == libc::S_IFDIR { FileOperation::RemoveDir } else { FileOperation::RemoveFile }
+}
+
+pub(super) fn require_one_mount(a: BorrowedFd, b: BorrowedFd) -> Result<()> {
+    if sys::file::mount_id(a)? == sys::file::mount_id(b)? { Ok(()) } else { Err(Errno::EXDEV) }
+}
+
+/// Errors that the kernel would give come before any decision, so that `mkdir -p` through a
+/// read-only directory is no denial.
+pub(super) fn require_vacant(entry: &Entry, for_directory: bool) -> Result<()> {
+    if entry.is_special() || entry.stat()?.is_some() {
+        Err(Errno::EEXIST)
+    } else if entry.slash && !for_directory {
+        Err(Errno::ENOENT)
+    } else {
+        Ok(())
+    }
+}
+
+impl Call<'_> {
+    pub(super) fn create(&self, name: &Name, creation: Creation) -> Result<Reply> {
+        let kind = match &creation {
+            Creation::Directory(_) => libc::S_IFDIR,
+            Creation::Symlink(target) if target.is_empty() => return Err(Errno::ENOENT),
+            Creation::Symlink(_) => libc::S_IFLNK,
+            Creation::Node(..) => libc::S_IFREG,
+        };
+        let _still = self.mediator.fixtures.still();
+        let entry = self.walk(true).entry(name)?;
+        require_vacant(&entry, kind == libc::S_IFDIR)?;
+        if kind != libc::S_IFLNK {
+            self.adopt_umask()?;
+        }
+        let mut permits = self.permits()?;
+        permits.need(placing(kind), &entry.path)?;
+        let (directory, name) = (&entry.directory, entry.name.as_os_str());
+        permits.perform(Outcome::Completed, || match creation {
+            Creation::Directory(mode) => mkdirat(directory, name, Mode::from_bits_truncate(mode)),
+            Creation::Symlink(target) => symlinkat(OsStr::from_bytes(&target), directory, name),
+            Creation::Node(mode, device) => {
+                let kind = SFlag::from_bits_retain(mode & libc::S_IFMT);
+                mknodat(directory, name, kind, Mode::from_bits_truncate(mode), device)
+            }
+        })?;
+        Ok(Reply::Done)
+    }
+
+    pub(super) fn link(&self, old: &Name, new: &Name, flags: i32) -> Result<Reply> {
+        if flags & !(libc::AT_SYMLINK_FOLLOW | libc::AT_EMPTY_PATH) != 0 {
+            return Err(Errno::EINVAL);
+        }
+        let follow = if flags & libc::AT_SYMLINK_FOLLOW == 0 { libc::AT_SYMLINK_NOFOLLOW } else { 0 };
+        let _still = self.mediator.fixtures.still();
+        let (source, _) = self.object_at(old, follow | (flags & libc::AT_EMPTY_PATH))?;
+        let entry = self.walk(true).entry(new)?;
+        require_vacant(&entry, false)?;
+        require_one_mount(source.fd.as_fd(), entry.directory.as_fd())?;
+        if source.is(libc::S_IFDIR) {
+            return Err(Errno::EPERM);
+        }
+        let mut permits = self.permits()?;
+        if source.origin == Origin::Named {
+            // The new name gives whatever access its own path has to the old name's content.
+            permits.need(FileOperation::ReadContent, &source.path)?;
+            permits.need_on(FileOperation::WriteContent, &source.path, &source.stat)?;
+        } else if source.stat.st_nlink != 0 {
+            // Its other names are unknown. With none, the kernel links only an O_TMPFILE.
+            return Err(Errno::ENOENT);
+        }
+        permits.need(placing(kind(&source.stat)), &entry.path)?;
+        permits.perform(Outcome::Completed, || {
+            let (own, follow) = (&self.mediator.own_descriptors, AtFlags::AT_SYMLINK_FOLLOW);
+            linkat(own, &*source.handle(), &entry.directory, entry.name.as_os_str(), follow)
+        })?;
+        Ok(Reply::Done)
+    }
+
+    pub(super) fn remove(&self, name: &Name, flags: i32) -> Result<Reply> {
+        if flags & !libc::AT_REMOVEDIR != 0 {
+            return Err(Errno::EINVAL);
+        }
+        let directory = flags != 0;
+        let points = self.mediator.fixtures.still();
+        let entry = self.walk(true).entry(name)?;
+        match entry.name.as_bytes() {
+            _ if entry.is_special() && !directory => return Err(Errno::EISDIR),
+            b"." => return Err(Errno::EINVAL),
+            b".." => return Err(Errno::ENOTEMPTY),
+            b"/" => return Err(Errno::EBUSY),
+            _ => {}
+        }
+        let kind = kind(&entry.stat()?.ok_or(Errno::ENOENT)?);
+        let flag = if directory { UnlinkatFlags::RemoveDir } else { UnlinkatFlags::NoRemoveDir };
+        if entry.slash && kind != libc::S_IFDIR {
+            return Err(Errno::ENOTDIR);
+        } else if directory != (kind == libc::S_IFDIR) {
+            return Err(if directory { Errno::ENOTDIR } else { Errno::EISDIR });
+        } else if points.contains(&entry.path) {
+            return Err(Errno::EBUSY);
+        }
+        let mut permits = self.permits()?;
+        permits.need(removing(kind), &entry.path)?;
+        permits.perform(Outcome::Completed, || unlinkat(&entry.directory, entry.name.as_os_str(), flag))?;
+        Ok(Reply::Done)
+    }
+}

@@ -1,0 +1,121 @@
+//! Asks the core about file operations, and tells a process why it was refused.
+
+use std::hash::BuildHasher;
+use std::path::Path;
+
+use box_core::files::frozen_reason;
+use box_core::{Denial, FileOperation, Outcome, Permit, Reason, Request};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::stat::{FileStat, stat};
+use nix::sys::termios::{LocalFlags, tcgetattr};
+
+use super::call::{Call, Result, ticker};
+use super::resolve::{identity, kind};
+
+const MAX_EXPLAINED: usize = 4096;
+
+/// The permits that one call needs. Unless [`Self::perform`] succeeds, each is logged as failed.
+pub(super) struct Permits<'a> {
+    call: &'a Call<'a>,
+    held: Vec<Permit>,
+}
+
+impl<'a> Call<'a> {
+    pub(super) fn permits(&'a self) -> Result<Permits<'a>> {
+        self.confirm()?;
+        Ok(Permits { call: self, held: Vec::new() })
+    }
+
+    /// Records and explains a refusal that no policy can lift.
+    pub(super) fn refuse(&self, operation: FileOperation, path: &Path, reason: Reason) -> Errno {
+        match self.mediator.actor.decide(self.mediator.rules.refusal(operation, path, reason)) {
+            Err(denial) => self.explain(&denial),
+            Ok(_) => Errno::EACCES,
+        }
+    }
+
+    /// Writes the denial to the caller's standard error, once, and returns the call's error.
+    pub(super) fn explain(&self, denial: &Denial) -> Errno {
+        let text = format!("box: {denial}\n");
+        let mut explained = self.mediator.explained.lock();
+        if explained.len() == MAX_EXPLAINED {
+            explained.clear();
+        }
+        let key = explained.hasher().hash_one(&text);
+        if explained.insert(key) {
+            drop(explained);
+            if self.write_error_stream(&text).is_err() {
+                self.mediator.explained.lock().remove(&key);
+            }
+        }
+        Errno::EACCES
+    }
+
+    fn write_error_stream(&self, text: &str) -> Result<()> {
+        let stream = self.descriptor(libc::STDERR_FILENO)?;
+        self.confirm()?;
+        // A terminal that is not reading lines belongs to a full-screen program, and nobody reads
+        // a device that is no terminal.
+        let readable = match tcgetattr(&stream) {
+            Ok(settings) => settings.local_flags.contains(LocalFlags::ICANON),
+            Err(_) => kind(&nix::sys::stat::fstat(&stream)?) != libc::S_IFCHR,
+        };
+        let mut room = [PollFd::new(std::os::fd::AsFd::as_fd(&stream), PollFlags::POLLOUT)];
+        if !readable || poll(&mut room, PollTimeout::ZERO)? == 0 {
+            return Err(Errno::EAGAIN);
+        }
+        let _ticking = ticker()?;
+        nix::unistd::write(&stream, text.as_bytes()).map(drop)
+    }
+}
+
+impl Permits<'_> {
+    pub fn need(&mut self, operation: FileOperation, path: &Path) -> Result<()> {
+        self.ask(self.call.mediator.rules.request(operation, path))
+    }
+
+    /// As [`Self::need`], for a change to an object that exists and so may have other names.
+    pub fn need_on(&mut self, operation: FileOperation, path: &Path, object: &FileStat) -> Result<()> {
+        if object.st_nlink > 1 && kind(object) == libc::S_IFREG {
+            let same =
+                |own: &std::path::PathBuf| stat(own).is_ok_and(|own| identity(&own) == identity(object));
+            if self.call.mediator.rules.frozen().iter().any(same) {
+                return Err(self.call.refuse(operation, path, frozen_reason()));
+            }
+        }
+        self.need(operation, path)
+    }
+
+    /// As [`Self::need`], for an entry that moves along with its directory.
+    pub fn need_beneath(&mut self, operation: FileOperation, path: &Path) -> Result<()> {
+        let mediator = self.call.mediator;
+        self.ask(mediator.rules.request_beneath(operation, path, mediator.actor.policy()))
+    }
+
+    fn ask(&mut self, request: Option<Request>) -> Result<()> {
+        if let Some(request) = request {
+            let permit = self.call.mediator.actor.decide(request);
+            self.held.push(permit.map_err(|denial| self.call.explain(&denial))?);
+        }
+        Ok(())
+    }
+
+    /// Acts, and logs the outcome before the caller can see the result.
+    pub fn perform<T>(mut self, outcome: Outcome, act: impl FnOnce() -> Result<T>) -> Result<T> {
+        let result = act()?;
+        for permit in std::mem::take(&mut self.held) {
+            permit.finish(outcome).map_err(|denial| self.call.explain(&denial))?;
+        }
+        Ok(result)
+    }
+}
+
+impl Drop for Permits<'_> {
+    fn drop(&mut self) {
+        for permit in self.held.drain(..) {
+            // The call is failing already.
+            let _ = permit.finish(Outcome::Failed);
+        }
+    }
+}

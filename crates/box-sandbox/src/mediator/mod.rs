@@ -1,0 +1,113 @@
+//! Serves the calls that a sandbox's filter stops.
+//!
+//! For each call a worker copies the arguments, resolves paths in the sandbox's view, pins the
+//! object, has the core decide on its true path, and then performs the operation itself. What was
+//! checked is what happens, whatever the sandbox changes meanwhile.
+
+mod attributes;
+mod call;
+mod dispatch;
+mod entries;
+mod fixtures;
+mod judge;
+mod launch;
+mod open;
+mod processes;
+mod rename;
+mod resolve;
+mod socket;
+mod workers;
+
+use std::collections::HashSet;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use box_core::Actor;
+use box_core::files::FileRules;
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::Mode;
+use parking_lot::Mutex;
+
+pub use self::fixtures::Fixtures;
+use self::fixtures::Held;
+use self::processes::Processes;
+pub(crate) use self::processes::clear_lineage;
+use self::socket::OwnSockets;
+use self::workers::Workers;
+use crate::filter::Stops;
+use crate::sys::seccomp::Listener;
+use crate::{Channel, Report};
+
+/// Gives the address in the sandbox at which the gateway takes a connection meant for another.
+pub type Steer = Box<dyn Fn(SocketAddr) -> std::net::SocketAddrV4 + Send + Sync>;
+
+/// A file's device and inode.
+type FileId = (u64, u64);
+
+pub(crate) struct Parts {
+    pub listener: OwnedFd,
+    pub root: OwnedFd,
+    pub errands: Channel,
+    /// The sandbox's network namespace.
+    pub network: u64,
+    /// The standard streams, which come from outside the sandbox's view.
+    pub inherited: Vec<FileId>,
+    pub rules: FileRules,
+    pub actor: Actor,
+    pub fixtures: Held,
+    pub steer: Steer,
+    pub stops: Stops,
+}
+
+pub(crate) struct Mediator {
+    listener: Listener,
+    root: OwnedFd,
+    /// The host's `/proc`, and the supervisor's descriptors in it.
+    proc: OwnedFd,
+    own_descriptors: OwnedFd,
+    errands: Mutex<Channel>,
+    network: u64,
+    inherited: Vec<FileId>,
+    rules: FileRules,
+    actor: Actor,
+    fixtures: Held,
+    steer: Steer,
+    sockets: OwnSockets,
+    processes: Processes,
+    /// Denials that have been written to a process's standard error, hashed.
+    explained: Mutex<HashSet<u64>>,
+    workers: Workers,
+}
+
+impl Mediator {
+    pub fn start(parts: Parts) -> io::Result<Arc<Self>> {
+        let directory =
+            |path| open(path, OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty());
+        let mediator = Arc::new(Self {
+            listener: Listener::new(parts.listener),
+            proc: directory("/proc")?,
+            own_descriptors: directory("/proc/self/fd")?,
+            errands: Mutex::new(parts.errands),
+            network: parts.network,
+            inherited: parts.inherited,
+            rules: parts.rules,
+            actor: parts.actor,
+            fixtures: parts.fixtures,
+            steer: parts.steer,
+            sockets: OwnSockets::new(&parts.root)?,
+            processes: Processes::new(parts.stops.exits)?,
+            explained: Mutex::default(),
+            workers: Workers::default(),
+            root: parts.root,
+        });
+        mediator.start_workers()?;
+        Ok(mediator)
+    }
+
+    /// Logs the end of every launch that is still open, now that no process is left.
+    pub fn end_launches(&self, report: Option<Report>) {
+        self.processes.end_all(matches!(report, Some(Report::NotStarted { .. })));
+    }
+}

@@ -1,0 +1,72 @@
+//! What the supervisor and a sandbox's init say to each other.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use box_core::view::View;
+use serde::{Deserialize, Serialize};
+
+use crate::SetupError;
+use crate::filter::Stops;
+use crate::process::Inheritance;
+
+/// What to run in a sandbox.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Program {
+    pub path: OsString,
+    /// With `argv[0]`.
+    pub args: Vec<OsString>,
+    pub env: Vec<(String, OsString)>,
+    pub cwd: PathBuf,
+    pub user: String,
+    pub inheritance: Inheritance,
+    /// Whether it gets its terminal at once, or only after [`Control::Foreground`].
+    pub foreground: bool,
+}
+
+/// Sent with the three standard streams.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Plan {
+    pub view: View,
+    pub program: Program,
+    pub ca_certificate: String,
+    pub aliases: Vec<String>,
+    pub stops: Stops,
+}
+
+/// The answer to a [`Plan`]. Success comes with: init's pidfd, the root, the seccomp listener, the
+/// errand channel, the resolver's socket, the gateway's, the box's, and the terminal if there is one.
+pub(crate) type Built = Result<(), SetupError>;
+
+/// What a run's client can do to it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Control {
+    /// To the workload, or to its whole process group.
+    Signal { signal: i32, group: bool },
+    /// Gives the workload its terminal.
+    Foreground,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Report {
+    Stopped {
+        signal: i32,
+    },
+    /// `execve` failed.
+    NotStarted {
+        errno: i32,
+    },
+    /// The exit code, or 128 plus the signal. No other process of the sandbox is left.
+    Exited {
+        status: i32,
+    },
+}
+
+/// What only a process inside the sandbox can do for the mediator. The answer is an errno, or 0.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Errand {
+    /// Sent with the socket and a working directory. A socket keeps the name that it was bound by.
+    Bind { path: OsString, umask: u32 },
+    /// Answered with a connected pair of packet sockets.
+    PacketPair { nonblocking: bool },
+}

@@ -1,0 +1,76 @@
+//! Socket calls with raw addresses, and the set-up of a network interface.
+
+use std::io::IoSliceMut;
+use std::net::Ipv4Addr;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::errno::Errno;
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
+
+/// The most that one message can carry, so that none is ever cut off and leaked.
+const SCM_MAX_FD: usize = 253;
+// From asm-generic/socket.h; `libc` has no binding for it.
+const SO_NETNS_COOKIE: i32 = 71;
+
+pub fn receive_with_descriptors(socket: BorrowedFd, buffer: &mut [u8]) -> nix::Result<(usize, Vec<OwnedFd>)> {
+    let mut space = nix::cmsg_space!([RawFd; SCM_MAX_FD]);
+    let mut buffers = [IoSliceMut::new(buffer)];
+    let message =
+        recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    let mut descriptors = Vec::new();
+    for control in message.cmsgs()? {
+        if let ControlMessageOwned::ScmRights(received) = control {
+            // SAFETY: the kernel has just installed these descriptors, so nothing else owns them.
+            descriptors.extend(received.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+        }
+    }
+    Ok((message.bytes, descriptors))
+}
+
+pub fn connect(socket: BorrowedFd, address: &[u8]) -> nix::Result<()> {
+    // SAFETY: the kernel copies `address.len()` bytes of `address`, at any alignment.
+    Errno::result(unsafe { libc::connect(socket.as_raw_fd(), address.as_ptr().cast(), address.len() as u32) })
+        .map(drop)
+}
+
+pub fn bind(socket: BorrowedFd, address: &[u8]) -> nix::Result<()> {
+    // SAFETY: the kernel copies `address.len()` bytes of `address`, at any alignment.
+    Errno::result(unsafe { libc::bind(socket.as_raw_fd(), address.as_ptr().cast(), address.len() as u32) })
+        .map(drop)
+}
+
+fn option<const N: usize>(socket: BorrowedFd, name: i32) -> nix::Result<[u8; N]> {
+    let (mut value, mut length) = ([0; N], N as libc::socklen_t);
+    // SAFETY: the kernel writes at most `length` bytes to `value`.
+    let result = unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, name, value.as_mut_ptr().cast(), &mut length)
+    };
+    Errno::result(result).map(|_| value)
+}
+
+/// The address family and the type.
+pub fn kind(socket: BorrowedFd) -> nix::Result<(i32, i32)> {
+    let read = |name| option(socket, name).map(i32::from_ne_bytes);
+    Ok((read(libc::SO_DOMAIN)?, read(libc::SO_TYPE)?))
+}
+
+/// Identifies the network namespace that a socket belongs to.
+pub fn namespace(socket: BorrowedFd) -> nix::Result<u64> {
+    option(socket, SO_NETNS_COOKIE).map(u64::from_ne_bytes)
+}
+
+/// Brings loopback up with a second address. Its whole subnet becomes local.
+pub fn raise_loopback(socket: BorrowedFd, address: Ipv4Addr, netmask: Ipv4Addr) -> nix::Result<()> {
+    let configure = |name: &[u8], request, value: &[u8]| {
+        // An `ifreq` is the interface's name followed by a union.
+        let mut bytes = [0u8; size_of::<libc::ifreq>()];
+        bytes[..name.len()].copy_from_slice(name);
+        bytes[libc::IFNAMSIZ..][..value.len()].copy_from_slice(value);
+        // SAFETY: these requests read one `ifreq`, which is the size of `bytes`, and no pointer in it.
+        Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), request, bytes.as_mut_ptr()) }).map(drop)
+    };
+    let inet = |ip: Ipv4Addr| [&(libc::AF_INET as u16).to_ne_bytes()[..], &[0, 0], &ip.octets()].concat();
+    configure(b"lo", libc::SIOCSIFFLAGS, &(libc::IFF_UP as u16).to_ne_bytes())?;
+    configure(b"lo:0", libc::SIOCSIFADDR, &inet(address))?;
+    configure(b"lo:0", libc::SIOCSIFNETMASK, &inet(netmask))
+}

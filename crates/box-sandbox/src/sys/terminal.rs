@@ -1,0 +1,19 @@
+//! Terminal control.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use nix::errno::Errno;
+
+pub fn copy_window_size(from: BorrowedFd, to: BorrowedFd) -> nix::Result<()> {
+    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: this request fills one `winsize`.
+    Errno::result(unsafe { libc::ioctl(from.as_raw_fd(), libc::TIOCGWINSZ, &mut size) })?;
+    // SAFETY: this request reads one `winsize`.
+    Errno::result(unsafe { libc::ioctl(to.as_raw_fd(), libc::TIOCSWINSZ, &size) }).map(drop)
+}
+
+/// Makes `terminal` the controlling terminal of this session leader.
+pub fn control(terminal: BorrowedFd) -> nix::Result<()> {
+    // SAFETY: this request takes an integer.
+    Errno::result(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSCTTY, 0) }).map(drop)
+}
