@@ -139,8 +139,9 @@ pub fn interrupt_on(signal: Signal) -> nix::Result<()> {
 /// Gives every signal its default action, and unblocks it.
 pub fn reset_signals() {
     for signal in 1..=libc::SIGRTMAX() {
-        // SAFETY: the default disposition runs no code, and a signal that cannot be set is refused.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
+        // SAFETY: the kernel reads a zeroed action, which is the default one and runs no code. The
+        // library's wrapper would skip its own two signals, which `posix_spawn` leaves ignored.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &[0u64; 4], 0usize, size_of::<u64>()) };
     }
     // SAFETY: the set is initialised, and the old mask is not asked for.
     unsafe { libc::sigprocmask(libc::SIG_SETMASK, SigSet::empty().as_ref(), null_mut()) };

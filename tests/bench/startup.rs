@@ -1,0 +1,106 @@
+//! Cold start to exit, and idle memory.
+
+use std::fs;
+use std::time::Duration;
+
+use crate::support::Project;
+use crate::support::processes::descendants;
+use crate::{interleaved, report};
+
+const CONFIG: &str = r#"
+[network]
+allow = ["api.test"]
+[egress.api]
+destinations = ["api.test"]
+secret.ref = "env://API_TOKEN"
+[labels]
+customer = ["customer-data/**"]
+"#;
+
+const HISTORY_RULES: &str = r#"
+forbid (principal, action in [Box::Action::"net:connect", Box::Action::"http:request"], resource)
+when temporal { formerly within 24h Box::Action::"fs:read"::response{ input.labels.customer: true } }
+unless { context.input.host == "model.test" };
+forbid (principal, action == Box::Action::"http:request", resource)
+when { context.input.path == "/api/chat.postMessage" }
+when temporal {
+  count_within(10m, Box::Action::"http:request"::response{ input.path: "/api/chat.postMessage", output.status: 200 }) >= 3
+};
+forbid (principal, action == Box::Action::"shell:spawn", resource)
+when { context.input.program == "git" && context.input has subcommand && context.input.subcommand == "push" }
+unless temporal {
+  !Box::Action::"fs:write"::response{ input.source: "agent" } since within 24h
+  Box::Action::"shell:spawn"::response{ input.program: "cargo", input.subcommand: "test", output.status: 0 }
+};
+"#;
+
+/// Beside the one permit that every project has.
+fn project(plain_rules: usize, history: bool) -> Project {
+    let rule = |n| {
+        format!(
+            "forbid (principal, action == Box::Action::\"fs:read\", resource) when {{ context.input.path like \"*/secret-{n}/*\" }};\n"
+        )
+    };
+    let policy = (0..plain_rules).map(rule).collect::<String>() + if history { HISTORY_RULES } else { "" };
+    Project::new(CONFIG, &policy).env("API_TOKEN", "not-a-real-token")
+}
+
+pub fn time() {
+    let large = project(16, true);
+    large.outside("for d in $(seq 300); do mkdir $d; (cd $d; touch $(seq 1000)); done; sync").succeeds();
+    let (bare, configured) =
+        (Project::empty(), [project(4, false), project(1, true), project(16, true), large]);
+    let mut commands = vec![bare.command("bwrap"), bare.command("box")];
+    commands[0].args([
+        "--unshare-all",
+        "--ro-bind",
+        "/",
+        "/",
+        "--dev",
+        "/dev",
+        "--proc",
+        "/proc",
+        "/bin/true",
+    ]);
+    commands[1].args(["run", "--", "/bin/true"]);
+    for project in &configured {
+        let mut command = project.command("box");
+        command.args(["run", "--config", "box.toml", "--", "/bin/true"]);
+        commands.push(command);
+    }
+    // The pause lets the last supervisor leave and the kernel free its namespaces, so each start is cold.
+    let times = interleaved(&mut commands, 100, || std::thread::sleep(Duration::from_millis(30)));
+    let names = [
+        "bubblewrap (no network, no policy)",
+        "box, no files",
+        "box, 5 rules",
+        "box, 5 rules, 3 with history",
+        "box, 20 rules, 3 with history",
+        "the same, in a project of 300,000 files",
+    ];
+    report(&names, &times);
+}
+
+pub fn memory() {
+    let project = project(16, true);
+    let mut run =
+        project.start_exec(&["sh", "-c", "curl -so /dev/null https://other.test/; echo idle; read _"]);
+    run.line();
+    std::thread::sleep(Duration::from_secs(1));
+    let mut total = 0.0;
+    // The client, the supervisor and init. What follows them is the workload.
+    for (name, pid) in ["client", "supervisor", "init"]
+        .into_iter()
+        .zip([run.pid()].into_iter().chain(descendants(run.pid())))
+    {
+        let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))
+            .expect("only root can read these processes");
+        let kib: f64 = rollup
+            .lines()
+            .find_map(|line| line.strip_prefix("Pss:")?.split_whitespace().next()?.parse().ok())
+            .unwrap();
+        println!("  {name:<12} {:>5.1} MiB", kib / 1024.0);
+        total += kib / 1024.0;
+    }
+    println!("  {:<12} {total:>5.1} MiB PSS", "together");
+}

@@ -1,0 +1,15 @@
+//! End-to-end tests of the built binary, as a non-root user, against mock servers on loopback.
+#![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod claude_code;
+mod configuration;
+mod containment;
+mod examples;
+mod gateway;
+mod history;
+mod launches;
+mod lifecycle;
+mod mcp;
+mod records;
+mod streams;
+mod support;

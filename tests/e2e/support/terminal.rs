@@ -1,0 +1,77 @@
+//! An interactive shell on a real pseudo-terminal.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::pty::{Winsize, openpty};
+use nix::sys::termios::{Termios, tcgetattr};
+
+use super::{PATIENCE, Project, Running};
+
+pub struct Terminal {
+    master: File,
+    unread: String,
+    _shell: Running,
+}
+
+fn open(rows: u16, columns: u16) -> [OwnedFd; 2] {
+    let pair =
+        openpty(Some(&Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }), None).unwrap();
+    [pair.master, pair.slave]
+        .map(|end| fcntl(&end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).map(|_| end).unwrap())
+}
+
+impl Terminal {
+    pub fn new(project: &Project) -> Self {
+        let [master, slave] = open(24, 80);
+        let mut shell = project.command("setsid");
+        shell
+            .args(["--ctty", "bash", "--norc", "--noediting", "-i"])
+            .env("PS1", "ready> ")
+            .env("TERM", "xterm");
+        shell.stdin(slave.try_clone().unwrap()).stdout(slave.try_clone().unwrap()).stderr(slave);
+        let mut terminal =
+            Self { master: master.into(), unread: String::new(), _shell: Running::with_streams(&mut shell) };
+        terminal.expect("ready> ");
+        terminal
+    }
+
+    pub fn press(&mut self, keys: &str) {
+        self.master.write_all(keys.as_bytes()).unwrap();
+    }
+
+    /// Types a line at the shell, and passes over its echo.
+    pub fn enter(&mut self, line: &str) {
+        self.press(&format!("{line}\r"));
+        self.expect(&format!("{line}\r\n"));
+    }
+
+    /// Returns what was shown before `text`.
+    #[track_caller]
+    pub fn expect(&mut self, text: &str) -> String {
+        loop {
+            if let Some((before, after)) = self.unread.clone().split_once(text) {
+                self.unread = after.to_owned();
+                return before.to_owned();
+            }
+            let mut ready = [PollFd::new(self.master.as_fd(), PollFlags::POLLIN)];
+            let arrived = poll(&mut ready, PollTimeout::try_from(PATIENCE).unwrap()).unwrap();
+            assert!(arrived > 0, "expected {text:?} after {:?}", self.unread);
+            let mut chunk = [0; 4096];
+            let length = self.master.read(&mut chunk).unwrap();
+            self.unread.push_str(&String::from_utf8_lossy(&chunk[..length]));
+        }
+    }
+
+    pub fn resize(&self, rows: u16, columns: u16) {
+        let [model, _slave] = open(rows, columns);
+        box_sandbox::copy_window_size(model.as_fd(), self.master.as_fd()).unwrap();
+    }
+
+    pub fn settings(&self) -> Termios {
+        tcgetattr(&self.master).unwrap()
+    }
+}
