@@ -174,10 +174,10 @@ fn two_runs_at_once_share_one_history() {
 #[test]
 fn the_history_is_opened_only_for_a_temporal_rule() {
     let project = labelled("");
-    project.sh("true").succeeds();
+    project.sh("cat customer-data/list.csv").succeeds();
     assert!(!project.box_dir().join("private/history").exists());
     project.configure(CUSTOMER_LABEL, NO_EGRESS);
-    project.sh("true").succeeds();
+    project.sh("cat customer-data/list.csv").succeeds();
     assert!(project.box_dir().join("private/history").exists());
 }
 

@@ -3,7 +3,9 @@
 //! Format 1: the key `format` holds `1`. Each event is its JSON form under `e` followed by its time
 //! in nanoseconds, big-endian.
 
+use std::fs::DirEntry;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -34,8 +36,9 @@ enum Fault {
 
 pub(crate) struct History {
     path: PathBuf,
-    store: sled::Db,
     reach: i64,
+    /// `None` until it is loaded.
+    store: Option<sled::Db>,
     appended: u32,
 }
 
@@ -46,50 +49,86 @@ fn key(time: i64) -> [u8; 9] {
 }
 
 impl History {
-    /// Opens the store and passes each event within `reach` of `now` to `replay`, oldest first.
-    pub fn open(
-        path: &Path,
-        reach: Duration,
-        now: i64,
-        mut replay: impl FnMut(Event),
-    ) -> Result<Self, HistoryError> {
-        let mut open = || -> Result<Self, Fault> {
-            let store = open_store(path)?;
+    /// Events are kept for `reach`. Nothing is opened yet.
+    pub fn new(path: &Path, reach: Duration) -> Self {
+        let reach = reach.as_nanos().try_into().unwrap_or(i64::MAX);
+        Self { path: path.to_owned(), reach, store: None, appended: 0 }
+    }
+
+    /// Whether there is no store, or one that nothing has touched since it was closed in good order.
+    ///
+    /// Opening sled takes longer than building a sandbox, so such a store waits for its first use.
+    pub fn is_sound(&self) -> bool {
+        match self.fingerprint() {
+            Ok(found) => std::fs::read_to_string(self.seal()).is_ok_and(|sealed| sealed == found),
+            Err(error) => error.kind() == io::ErrorKind::NotFound && !self.seal().exists(),
+        }
+    }
+
+    fn seal(&self) -> PathBuf {
+        self.path.with_extension("closed")
+    }
+
+    fn fingerprint(&self) -> io::Result<String> {
+        let describe = |entry: io::Result<DirEntry>| {
+            let (name, file) = entry.and_then(|entry| Ok((entry.file_name(), entry.metadata()?)))?;
+            Ok(format!("{name:?} {} {} {}.{}\n", file.len(), file.mode(), file.ctime(), file.ctime_nsec()))
+        };
+        let mut lines = self.path.read_dir()?.map(describe).collect::<io::Result<Vec<_>>>()?;
+        lines.sort();
+        Ok(lines.concat())
+    }
+
+    /// The first time, opens the store and passes each unexpired event to `replay`, oldest first.
+    pub fn load(&mut self, now: i64, mut replay: impl FnMut(Event)) -> Result<(), HistoryError> {
+        if self.store.is_some() {
+            return Ok(());
+        }
+        let mut open = || -> Result<sled::Db, Fault> {
+            let _ = std::fs::remove_file(self.seal());
+            let store = open_store(&self.path)?;
             match store.get("format")? {
                 Some(format) if format != FORMAT => return Err(Fault::Format),
                 Some(_) => {}
                 None => drop(store.insert("format", FORMAT)?),
             }
-            let reach = reach.as_nanos().try_into().unwrap_or(i64::MAX);
-            let history = Self { path: path.to_owned(), store, reach, appended: 0 };
-            history.prune(now)?;
-            for entry in history.store.scan_prefix("e") {
+            self.prune(&store, now)?;
+            for entry in store.scan_prefix("e") {
                 replay(serde_json::from_slice(&entry?.1)?);
             }
-            Ok(history)
+            Ok(store)
         };
-        open().map_err(|fault| HistoryError { path: path.to_owned(), fault })
+        self.store = Some(open().map_err(|fault| HistoryError { path: self.path.clone(), fault })?);
+        Ok(())
     }
 
     /// Returns once the event is on disk.
     pub fn append(&mut self, event: &Event) -> Result<(), HistoryError> {
         self.appended += 1;
         let append = || -> Result<(), Fault> {
-            self.store.insert(key(event.time), serde_json::to_vec(event)?)?;
+            let store = self.store.as_ref().expect("the log loads the history before it adds to it");
+            store.insert(key(event.time), serde_json::to_vec(event)?)?;
             if self.appended.is_multiple_of(PRUNE_EVERY) {
-                self.prune(event.time)?;
+                self.prune(store, event.time)?;
             }
-            self.store.flush()?;
+            store.flush()?;
             Ok(())
         };
         append().map_err(|fault| HistoryError { path: self.path.clone(), fault })
     }
 
-    fn prune(&self, now: i64) -> sled::Result<()> {
-        for expired in self.store.range(key(0)..key(now.saturating_sub(self.reach))).keys() {
-            self.store.remove(expired?)?;
+    fn prune(&self, store: &sled::Db, now: i64) -> sled::Result<()> {
+        for expired in store.range(key(0)..key(now.saturating_sub(self.reach))).keys() {
+            store.remove(expired?)?;
         }
         Ok(())
+    }
+
+    pub fn close(mut self) {
+        if self.store.take().is_some_and(|store| store.flush().is_ok()) {
+            // Without the seal, the next start merely opens the store at once.
+            let _ = self.fingerprint().and_then(|found| std::fs::write(self.seal(), found));
+        }
     }
 }
 

@@ -51,19 +51,19 @@ fn wall_clock() -> i64 {
 }
 
 impl EventLog {
-    /// The store at `history` is opened only if the policy has a temporal rule.
+    /// The store at `history` is used only if the policy has a temporal rule.
     pub fn open(policy: Policy, history: &Path) -> Result<Self, OpenError> {
         let policy = Arc::new(policy);
-        let mut engine = Engine::new(policy.clone())?;
-        let mut clock = 0;
-        let open = |reach| {
-            History::open(history, reach, wall_clock(), |event| {
-                clock = event.time;
-                engine.observe(&event);
-            })
+        let mut state = State {
+            engine: Engine::new(policy.clone())?,
+            history: policy.reach().map(|reach| History::new(history, reach)),
+            clock: 0,
+            fault: None,
+            busy: HashSet::new(),
         };
-        let history = policy.reach().map(open).transpose()?;
-        let state = State { engine, history, clock, fault: None, busy: HashSet::new() };
+        if state.history.as_ref().is_some_and(|history| !history.is_sound()) {
+            state.load_history()?;
+        }
         Ok(Self {
             policy,
             state: Mutex::new(state),
@@ -79,8 +79,18 @@ impl EventLog {
     /// Releases the history for the next supervisor. Every later request is denied.
     pub fn close(&self) {
         let mut state = self.state.lock();
-        state.fault = Some("the box is stopping".into());
-        state.history = None;
+        let faultless = state.fault.replace("the box is stopping".into()).is_none();
+        state.history.take().filter(|_| faultless).into_iter().for_each(History::close);
+    }
+}
+
+impl State {
+    fn load_history(&mut self) -> Result<(), HistoryError> {
+        let Some(history) = &mut self.history else { return Ok(()) };
+        history.load(wall_clock(), |event| {
+            self.clock = self.clock.max(event.time);
+            self.engine.observe(&event);
+        })
     }
 }
 
@@ -186,8 +196,11 @@ impl Turn<'_> {
         !self.actor.0.log.budget_freed.wait_while_until(&mut self.state, busy, deadline).timed_out()
     }
 
-    /// Times are unique and never go backwards.
+    /// Gives the event its place after all others. Times are unique and never go backwards.
     fn stamp(&mut self, event: &mut Event) {
+        if self.state.fault.is_none() && self.actor.policy().involves_history(event) {
+            self.state.fault = self.state.load_history().err().map(|error| error.to_string());
+        }
         self.state.clock = wall_clock().max(self.state.clock + 1);
         event.time = self.state.clock;
     }

@@ -139,7 +139,7 @@ impl Supervisor {
         let (Opening { sources, caller, overrides, start }, streams) = receive(client)?;
         client.send(&Event::Accepted, &[]).during("the client has gone")?;
         let config = Config::load(&sources, &caller, &overrides)?;
-        let log = self.log(sources, &config)?;
+        let log = self.log(&sources, &config)?;
         let records = Arc::new(Records::create(&self.box_dir.records())?);
         let run = Run { supervisor: self, config, caller, log, records };
         let ended = run.execute(starting?, &start, three_streams(streams)?, client, leftovers);
@@ -155,17 +155,17 @@ impl Supervisor {
     }
 
     /// Loads the policy and the history for the first run. Later runs must bring the same files.
-    fn log(&self, sources: Sources, config: &Config) -> Result<Arc<EventLog>, Error> {
+    fn log(&self, sources: &Sources, config: &Config) -> Result<Arc<EventLog>, Error> {
         let mut loaded = self.loaded.lock();
         if let Some((running, log)) = &*loaded {
-            return if *running == sources {
+            return if running == sources {
                 Ok(log.clone())
             } else {
-                Err(Error::OtherSources(describe(running, &sources)))
+                Err(Error::OtherSources(describe(running, sources)))
             };
         }
-        let log = Arc::new(EventLog::open(config.load_policy(&sources)?, &self.box_dir.history())?);
-        *loaded = Some((sources, log.clone()));
+        let log = Arc::new(EventLog::open(config.load_policy(sources)?, &self.box_dir.history())?);
+        *loaded = Some((sources.clone(), log.clone()));
         Ok(log)
     }
 

@@ -52,7 +52,10 @@ impl Engine {
         let mut converted = None;
         let mut history = Vec::with_capacity(slice.leaves.len());
         for (index, (leaf, monitor)) in policy.leaves.iter().zip(&mut self.monitors).enumerate() {
-            let deciding = slice.leaves.contains(&index);
+            let deciding = policy.consults(leaf, event);
+            if !deciding && slice.leaves.contains(&index) {
+                history.push((leaf.field.id.as_str(), false));
+            }
             if !deciding && (event.kind == Kind::Probe || !leaf.needs(event)) {
                 continue;
             }

@@ -67,10 +67,10 @@ pub(super) struct Leaf {
 }
 
 impl Leaf {
-    pub fn new(field: &TemporalField) -> Self {
+    pub fn new(field: &TemporalField, rule: usize) -> Self {
         let mut leaf = Self {
             field: field.clone(),
-            rule: dogwood_local_engine::parse_leaf_origin(&field.id).map_or(0, |(rule, _)| rule),
+            rule,
             sought: Vec::new(),
             selective: true,
             aggregates: false,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use cedar_policy::ActionConstraint;
+use cedar_policy::{ActionConstraint, SchemaFragment};
 use dogwood_language::{LoweredPolicySet, ParsedPolicySet, Validator};
 use miette::Diagnostic;
 
@@ -40,7 +40,9 @@ impl Policy {
 
         let mut leaves = Vec::new();
         for field in lowered.temporal_fields() {
-            let leaf = Leaf::new(field);
+            let (rule, _) = dogwood_local_engine::parse_leaf_origin(&field.id)
+                .expect("the pinned Dogwood names each block after its rule");
+            let leaf = Leaf::new(field, rule);
             checks::leaf(&leaf, home).map_err(|mistake| mistake.at(file, offset_of(leaf.rule)))?;
             leaves.push(leaf);
         }
@@ -50,8 +52,13 @@ impl Policy {
 
 pub(super) fn lower(file: &SourceFile, labels: &[String]) -> Result<LoweredPolicySet, LoadError> {
     let located = |error: dogwood_language::Error| located(file, &error);
-    let service = schema::service().map_err(located)?;
-    let parsed = ParsedPolicySet::parse(&file.text, &service).map_err(located)?;
+    let parsed = std::thread::scope(|scope| {
+        // Cedar builds its lexers at first use, which takes as long as Dogwood's own parse.
+        let _ = std::thread::Builder::new()
+            .spawn_scoped(scope, || drop(SchemaFragment::from_cedarschema_str("entity A;")));
+        ParsedPolicySet::parse(&file.text, &schema::service()?)
+    });
+    let parsed = parsed.map_err(located)?;
     let lowered = parsed.lower(&schema::actions(labels).map_err(located)?).map_err(located)?;
     if let Some(error) = Validator::new().validate(&lowered).validation_errors().next() {
         return Err(self::located(file, error));

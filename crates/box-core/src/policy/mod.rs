@@ -39,7 +39,8 @@ impl Rule {
     }
 
     fn may_match(&self, operation: FileOperation) -> bool {
-        self.actions.contains(&operation.action()) && self.shape.may_hold_with("operation", operation.name())
+        self.actions.contains(&operation.action())
+            && self.shape.may_hold(|field| (field == "operation").then_some(operation.name()))
     }
 
     fn named_paths(&self) -> impl Iterator<Item = NamedPath<'_>> {
@@ -87,9 +88,21 @@ impl Policy {
     }
 
     fn leaves_deciding(&self, action: Action) -> impl Iterator<Item = usize> {
-        self.leaves.iter().enumerate().filter_map(move |(index, leaf)| {
-            leaf.field.target_actions.iter().any(|own| own.id == action.name()).then_some(index)
-        })
+        (0..self.leaves.len())
+            .filter(move |&leaf| self.rules[self.leaves[leaf].rule].actions.contains(&action))
+    }
+
+    /// Whether the block's rule could match the request at all. If not, its value is never needed.
+    fn consults(&self, leaf: &Leaf, request: &Event) -> bool {
+        let rule = &self.rules[leaf.rule];
+        rule.actions.contains(&request.action)
+            && rule.shape.may_hold(|field| request.input.get(field)?.as_str())
+    }
+
+    /// Whether the event is to be remembered, or is a request whose verdict depends on the past.
+    pub(crate) fn involves_history(&self, event: &Event) -> bool {
+        let decided = matches!(event.kind, Kind::Request | Kind::Probe);
+        self.leaves.iter().any(|leaf| leaf.needs(event) || (decided && self.consults(leaf, event)))
     }
 
     /// Whether history can change the verdict on this action.
@@ -102,7 +115,9 @@ impl Policy {
         if !matches!(request.action, Action::HttpRequest | Action::McpCall) {
             return Vec::new();
         }
-        let counts = |leaf: &Leaf| leaf.aggregates && leaf.seeks(request, Kind::Response);
+        let counts = |leaf: &Leaf| {
+            leaf.aggregates && leaf.seeks(request, Kind::Response) && self.consults(leaf, request)
+        };
         self.leaves_deciding(request.action).filter(|&index| counts(&self.leaves[index])).collect()
     }
 

@@ -133,25 +133,27 @@ impl Shape {
         }
     }
 
-    /// False only if the conditions cannot hold when `field` is `text`.
-    pub fn may_hold_with(&self, field: &str, text: &str) -> bool {
-        self.truth(field, text) != Some(false)
+    /// False only if the conditions cannot hold when the input has the texts that `known` gives.
+    pub fn may_hold<'a>(&self, known: impl Fn(&str) -> Option<&'a str>) -> bool {
+        self.truth(&|test| known(&test.field).map(|text| test.holds(text))) != Some(false)
     }
 
-    fn truth(&self, field: &str, text: &str) -> Option<bool> {
+    fn truth(&self, of: &impl Fn(&Test) -> Option<bool>) -> Option<bool> {
         let fold = |parts: &[Self], decisive: bool| {
-            let truths: Vec<_> = parts.iter().map(|part| part.truth(field, text)).collect();
-            if truths.contains(&Some(decisive)) {
-                Some(decisive)
-            } else {
-                (!truths.contains(&None)).then_some(!decisive)
+            let mut result = Some(!decisive);
+            for part in parts {
+                match part.truth(of) {
+                    Some(truth) if truth == decisive => return Some(decisive),
+                    truth => result = result.and(truth),
+                }
             }
+            result
         };
         match self {
             Self::All(parts) => fold(parts, false),
             Self::Any(parts) => fold(parts, true),
-            Self::Not(inner) => inner.truth(field, text).map(|truth| !truth),
-            Self::Test(test) => (test.field == field).then(|| test.holds(text)),
+            Self::Not(inner) => inner.truth(of).map(|truth| !truth),
+            Self::Test(test) => of(test),
             Self::Opaque(_) => None,
         }
     }
