@@ -105,13 +105,13 @@ impl Supervisor {
         // Leave before the client hears, or the command after it could join a box that has no run
         // but still holds the old files.
         let last_client = self.leave();
-        let _ = client.send(&last_event, &[]);
         if last_client {
             if let Some((_, log)) = &*self.loaded.lock() {
                 log.close();
             }
             let _ = self.run_dir.0.unlock();
         }
+        let _ = client.send(&last_event, &[]);
         drop(leftovers);
         if last_client {
             std::process::exit(0);
