@@ -37,7 +37,9 @@ pub enum Error {
     NoServer { name: String, known: Vec<String> },
     #[error("this is inside a box, where only `box mcp wrap NAME` works")]
     Inside,
-    #[error("the agent has {0} servers running already, which is the limit")]
+    #[error("`{}` runs here only as a tool, and no `[tool.*]` command starts with these arguments", printable(.0))]
+    NoTool(String),
+    #[error("the agent has {0} tools and servers running already, which is the limit")]
     TooManyRequests(usize),
 
     #[error(
@@ -85,7 +87,7 @@ impl Error {
         match self {
             Self::Relayed { status, .. } => *status,
             Self::NotStarted { errno: Errno::ENOENT | Errno::ENOTDIR, .. } => MISSING,
-            Self::NotStarted { .. } => REFUSED,
+            Self::NotStarted { .. } | Self::NoTool(_) => REFUSED,
             _ => BOX_FAILED,
         }
     }

@@ -28,7 +28,7 @@ fn main() -> ExitCode {
         box_sandbox::init::main();
     }
     let result = match client::inside::alias(&name) {
-        Some(alias) => client::inside::run_alias(alias, words.collect()),
+        Some(alias) => client::inside::run_alias(&alias, words.collect()),
         None => match Arguments::try_parse() {
             Ok(arguments) => execute(arguments),
             Err(usage) => {

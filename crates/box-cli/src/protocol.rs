@@ -4,6 +4,7 @@
 //! Either comes with three standard streams, and is followed by `box_sandbox::Control` messages.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use box_core::config::{Caller, Overrides, Sources};
 use box_sandbox::process::Inheritance;
@@ -35,10 +36,12 @@ pub enum Job {
     /// Another command, as the agent.
     Command(Vec<OsString>),
     Server(String),
-    /// Whichever table a program's name and arguments stand for.
+    /// Whichever table a program and its arguments stand for. The program is an alias's bare name,
+    /// or the true path of a tool's program.
     Alias {
-        name: String,
+        program: PathBuf,
         args: Vec<OsString>,
+        cwd: PathBuf,
     },
 }
 

@@ -2,13 +2,15 @@
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use crate::config::{Config, Grant, Process, Right, Role};
+use crate::config::{Config, Grant, Process, Programs, Right, Role};
 use crate::paths::{Traced, spell, within};
 use crate::pattern::PathPattern;
 use crate::policy::Policy;
+use crate::protect::{Committed, Protection, Protections};
 use crate::view::{View, writable_trees};
-use crate::{FileOperation, Reason, Request, Standing};
+use crate::{Action, FileOperation, Reason, Request, Standing};
 
 /// The file rules of one sandbox.
 pub struct FileRules {
@@ -27,7 +29,10 @@ pub struct FileRules {
     log_reads: bool,
     mediates_reads: bool,
     mediates_listings: bool,
-    pub(crate) any_program: bool,
+    protections: Protections,
+    pub(crate) programs: Programs,
+    /// The credential stores in its grants, as policy spells them.
+    pub(crate) credential_reads: Vec<String>,
 }
 
 impl FileRules {
@@ -38,6 +43,7 @@ impl FileRules {
         process: &Process,
         policy: &Policy,
         program: Option<&Traced>,
+        committed: Arc<Committed>,
     ) -> Self {
         let (view, grants) = View::new(config, role, process, policy, program);
         let mediates = |operation: FileOperation| {
@@ -75,7 +81,12 @@ impl FileRules {
             deny_write: process.deny_write.clone(),
             labels: config.labels.clone(),
             log_reads: config.log_reads,
-            any_program: process.any_program,
+            programs: process.programs,
+            credential_reads: process
+                .credential_stores(&view.home)
+                .map(|store| spell(&store, &view.home))
+                .collect(),
+            protections: Protections::new(&view, &config.workspace, committed),
             view,
             grants,
         }
@@ -83,6 +94,10 @@ impl FileRules {
 
     pub fn view(&self) -> &View {
         &self.view
+    }
+
+    pub fn protections(&self) -> &Protections {
+        &self.protections
     }
 
     /// Whether anything can tell one such operation from another, so that it must be stopped.
@@ -96,6 +111,15 @@ impl FileRules {
 
     /// `None` where the operation is not the policy's to decide: in scratch and the system runtime.
     pub fn request(&self, operation: FileOperation, path: &Path) -> Option<Request> {
+        let protection = self.protections.against(operation, path);
+        match (self.request_vetted(operation, path), protection) {
+            (request @ Some(Request { standing: Standing::Refused(_), .. }), _) | (request, None) => request,
+            (_, Some(protection)) => Some(self.refusal(operation, path, protection.reason())),
+        }
+    }
+
+    /// As [`Self::request`], where what is put under a protected name is vetted by the caller.
+    pub fn request_vetted(&self, operation: FileOperation, path: &Path) -> Option<Request> {
         if !self.mediates(operation) {
             return None;
         }
@@ -129,10 +153,24 @@ impl FileRules {
         Some(Request { standing, quiet, ..request })
     }
 
-    /// As [`Self::request`], for an entry that moves along with its directory. It is raised only
-    /// where its verdict or the history could depend on it.
-    pub fn request_beneath(&self, operation: FileOperation, path: &Path, policy: &Policy) -> Option<Request> {
-        let request = self.request(operation, path)?;
+    /// As [`Self::request`], for an entry that moves along with its directory from `origin`. It is
+    /// raised only where its verdict or the history could depend on it.
+    pub fn request_beneath(
+        &self,
+        operation: FileOperation,
+        path: &Path,
+        origin: &Path,
+        policy: &Policy,
+    ) -> Option<Request> {
+        let as_link = operation == FileOperation::Symlink;
+        // What was protected where it came from has been vetted already.
+        let exposed = |protection: &Protection| self.protections.of(origin, as_link) != Some(*protection);
+        if operation.action() == Action::FsWrite
+            && let Some(protection) = self.protections.against(operation, path).filter(exposed)
+        {
+            return Some(self.refusal(operation, path, protection.reason()));
+        }
+        let request = self.request_vetted(operation, path)?;
         let labelled = request.input.is_labelled();
         (labelled || !matches!(request.standing, Standing::Granted(_)) || policy.tells_apart(operation))
             .then_some(Request { quiet: !labelled, ..request })

@@ -35,7 +35,7 @@ pub fn clip(text: &str, limit: usize) -> Cow<'_, str> {
     format!("{}…", &text[..end]).into()
 }
 
-fn hex(bytes: &[u8]) -> String {
+pub(crate) fn hex(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len() * 2);
     for byte in bytes {
         let _ = write!(text, "{byte:02x}");

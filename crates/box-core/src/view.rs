@@ -28,6 +28,8 @@ pub struct View {
     pub hidden: Vec<PathBuf>,
     /// Host sockets that may be reached.
     pub sockets: Vec<PathBuf>,
+    /// Tools' programs, in whose place the agent finds `box`, which asks for the tool.
+    pub tools: Vec<PathBuf>,
 }
 
 impl View {
@@ -67,7 +69,24 @@ impl View {
         wanted.extend(sockets.iter().map(|path| Mount { path: path.clone(), writable: false }));
         let mounts = fewest(wanted, &hidden);
 
-        let traced = grants.iter().map(|grant| &grant.path).chain(&process.sockets);
+        // A project's own files must look as they are, and the agent needs its own program and shell.
+        let replaceable = |tool: &&Traced| {
+            *role == Role::Agent
+                && program.is_none_or(|program| program.real != tool.real)
+                && !crate::launch::is_shell(&tool.real)
+                && (is_system(&tool.real) || !mounts.iter().any(|mount| within(&tool.real, &mount.path)))
+        };
+        let replaced: Vec<_> = config
+            .tools
+            .values()
+            .filter_map(|tool| Some(&tool.program.as_ref()?.1))
+            .filter(replaceable)
+            .collect();
+        let mut tools: Vec<_> = replaced.iter().map(|tool| tool.real.clone()).collect();
+        tools.sort();
+        tools.dedup();
+
+        let traced = grants.iter().map(|grant| &grant.path).chain(&process.sockets).chain(replaced);
         let mut links: Vec<_> = (traced.chain([&config.home]).chain(program))
             .flat_map(|path| path.links.iter().cloned())
             .filter(|link| !is_system(&link.path))
@@ -77,7 +96,7 @@ impl View {
         links.dedup();
 
         let private_home = config.box_dir.join("home").join(role.to_string());
-        (Self { home: home.clone(), private_home, mounts, links, hidden, sockets }, grants)
+        (Self { home: home.clone(), private_home, mounts, links, hidden, sockets, tools }, grants)
     }
 
     /// The innermost mount that holds `path`.

@@ -88,8 +88,9 @@ pub fn spawn_daemon<T>(
         umask(Mode::from_bits_truncate(0o077));
         nix::sys::prctl::set_dumpable(false)?;
         sys::process::reset_signals();
-        sys::process::set_ignored(Signal::SIGPIPE, true)?;
-        sys::process::set_ignored(Signal::SIGXFSZ, true)?;
+        for signal in [Signal::SIGPIPE, Signal::SIGXFSZ, Signal::SIGIO] {
+            sys::process::set_ignored(signal, true)?;
+        }
         for resource in LIMITS.into_iter().filter(|&resource| resource != libc::RLIMIT_STACK) {
             let (_, hard) = sys::process::limit(THIS, resource, None)?;
             sys::process::limit(THIS, resource, Some((hard, hard)))?;

@@ -133,7 +133,7 @@ impl Sandbox {
     pub fn report(&self) -> Option<Report> {
         let report = self.channel.receive().ok().flatten().map(|(report, _)| report);
         if !matches!(report, Some(Report::Stopped { .. })) {
-            self.mediator.end_launches(report);
+            self.mediator.wind_up(report);
         }
         report
     }
@@ -155,7 +155,7 @@ impl Drop for Sandbox {
         self.kill();
         // Init can be waited for only once all of its namespace has gone.
         let _ = waitid(Id::PIDFd(self.init.as_fd()), WaitPidFlag::WEXITED);
-        self.mediator.end_launches(None);
+        self.mediator.wind_up(None);
         self.mediator.stop();
     }
 }

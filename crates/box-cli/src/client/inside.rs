@@ -1,6 +1,7 @@
 //! `box` inside a sandbox, where it can only ask the supervisor for what the tables offer.
 
 use std::ffi::OsString;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -23,10 +24,18 @@ pub fn is_inside() -> bool {
     own(init::SOCKET).exists()
 }
 
-/// The name of the table's program that this process was run as, if it was.
-pub fn alias(invoked: &Path) -> Option<&str> {
-    let name = invoked.file_name()?.to_str()?;
-    (name != "box" && own(init::ALIASES).join(name).exists()).then_some(name)
+/// The table's program that this process was run as or in place of, if it was.
+pub fn alias(invoked: &Path) -> Option<PathBuf> {
+    let image = is_inside().then(std::env::current_exe)?.ok()?;
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    let name = invoked.file_name()?;
+    if name == init::BINARY {
+        None
+    } else if own(init::ALIASES).join(name).exists() {
+        Some(name.into())
+    } else {
+        (image != own(init::BINARY) && identity(&image) == identity(&own(init::BINARY))).then_some(image)
+    }
 }
 
 fn ask(job: Job) -> Result<Ending, Error> {
@@ -46,8 +55,9 @@ pub fn run(job: Job) -> Result<u8, Error> {
 }
 
 /// An alias such as `node` shadows a program with other uses, which then runs as usual.
-pub fn run_alias(name: &str, args: Vec<OsString>) -> Result<u8, Error> {
-    match ask(Job::Alias { name: name.into(), args: args.clone() })? {
+pub fn run_alias(name: &Path, args: Vec<OsString>) -> Result<u8, Error> {
+    let cwd = std::env::current_dir().ok().filter(|cwd| cwd.to_str().is_some()).unwrap_or_default();
+    match ask(Job::Alias { program: name.into(), args: args.clone(), cwd })? {
         Ending::Exited(status) => Ok(status),
         Ending::Disconnected => Err(Error::RunEnded),
         Ending::NotATable => {
@@ -60,7 +70,7 @@ pub fn run_alias(name: &str, args: Vec<OsString>) -> Result<u8, Error> {
                 }
                 None => Errno::ENOENT,
             };
-            Err(Error::NotStarted { program: name.into(), errno })
+            Err(Error::NotStarted { program: name.display().to_string(), errno })
         }
     }
 }

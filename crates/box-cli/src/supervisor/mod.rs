@@ -5,6 +5,7 @@
 mod environment;
 mod run;
 mod server;
+mod tables;
 mod workload;
 
 use std::fs::File;
@@ -141,7 +142,7 @@ impl Supervisor {
         let config = Config::load(&sources, &caller, &overrides)?;
         let log = self.log(&sources, &config)?;
         let records = Arc::new(Records::create(&self.box_dir.records())?);
-        let run = Run { supervisor: self, config, caller, log, records };
+        let run = Run { supervisor: self, config, caller, log, records, committed: Arc::default() };
         let ended = run.execute(starting?, &start, three_streams(streams)?, client, leftovers);
         let status = match &ended {
             Ok(Event::Exited { status }) => Some(*status),

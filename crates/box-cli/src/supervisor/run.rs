@@ -2,17 +2,16 @@
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
-use std::path::Path;
 use std::sync::Arc;
 
 use box_core::EventLog;
 use box_core::config::{Caller, Config, Role};
-use box_core::launch::is_general_purpose;
+use box_core::protect::Committed;
 use box_core::records::Records;
 use box_sandbox::{Channel, Sandbox, Starting};
 
 use super::workload::Task;
-use super::{Supervisor, failure, receive, thread, three_streams};
+use super::{Supervisor, failure, receive, tables, thread, three_streams};
 use crate::error::Error;
 use crate::protocol::{Event, Job, Start};
 
@@ -25,10 +24,7 @@ pub(super) struct Run<'a> {
     pub caller: Caller,
     pub log: Arc<EventLog>,
     pub records: Arc<Records>,
-}
-
-fn alias_of(command: &[String]) -> Option<&str> {
-    Path::new(command.first()?).file_name()?.to_str().filter(|name| *name != "box")
+    pub committed: Arc<Committed>,
 }
 
 impl Run<'_> {
@@ -45,12 +41,12 @@ impl Run<'_> {
         let words: Vec<OsString> = match &start.job {
             Job::Agent(args) => agent.command.iter().map(Into::into).chain(args.iter().cloned()).collect(),
             Job::Command(command) => command.clone(),
-            Job::Server(_) | Job::Alias { .. } => return self.start_table(starting, start, streams, client),
+            Job::Server(_) | Job::Alias { .. } => {
+                let task = tables::task_for(&self.config, &start.job)?.ok_or(Error::NoCommand)?;
+                return self.start_table(starting, task, start, streams, client);
+            }
         };
-        let mut aliases: Vec<_> =
-            self.config.mcp.values().filter_map(|table| alias_of(&table.command)).map(String::from).collect();
-        aliases.sort();
-        aliases.dedup();
+        let aliases = tables::aliases(&self.config);
         let task =
             Task { role: Role::Agent, process: agent, words, cwd: self.config.workspace.clone(), aliases };
         let workload = self.launch(starting, task, start, streams)?;
@@ -79,8 +75,8 @@ impl Run<'_> {
     /// Serves a request from inside the agent's sandbox, which can start only what a table names.
     fn answer(&self, client: &Channel) -> Result<Event, Error> {
         let (start, streams) = receive::<Start>(client)?;
-        match self.table_for(&start.job)? {
-            Some(_) => self.start_table(Starting::new()?, &start, three_streams(streams)?, client),
+        match tables::task_for(&self.config, &start.job)? {
+            Some(task) => self.start_table(Starting::new()?, task, &start, three_streams(streams)?, client),
             None => Ok(Event::NotATable),
         }
     }
@@ -88,38 +84,14 @@ impl Run<'_> {
     fn start_table(
         &self,
         starting: Starting,
+        task: Task,
         start: &Start,
         streams: [OwnedFd; 3],
         client: &Channel,
     ) -> Result<Event, Error> {
-        match self.table_for(&start.job)? {
-            Some(name) => self.serve_mcp(starting, name, start, streams, client),
-            None => Ok(Event::NotATable),
-        }
-    }
-
-    fn table_for<'a>(&'a self, job: &'a Job) -> Result<Option<&'a str>, Error> {
-        let servers = &self.config.mcp;
-        let unknown =
-            |name: &String| Error::NoServer { name: name.clone(), known: servers.keys().cloned().collect() };
-        match job {
-            Job::Server(name) if servers.contains_key(name) => Ok(Some(name)),
-            Job::Server(name) => Err(unknown(name)),
-            Job::Alias { name, args } => {
-                let candidates: Vec<_> =
-                    servers.iter().filter(|(_, table)| alias_of(&table.command) == Some(name)).collect();
-                let exact = candidates
-                    .iter()
-                    .find(|(_, table)| table.command[1..].iter().map(std::ffi::OsStr::new).eq(args));
-                match (exact, &candidates[..]) {
-                    (Some((server, _)), _) => Ok(Some(server)),
-                    (None, _) if is_general_purpose(name) => Ok(None),
-                    // The table's own arguments are used, whatever the agent passed.
-                    (None, [(server, _)]) => Ok(Some(server)),
-                    (None, _) => Err(unknown(name)),
-                }
-            }
-            Job::Agent(_) | Job::Command(_) => Err(Error::Inside),
+        match task.role.clone() {
+            Role::Server(name) => self.serve_mcp(starting, &name, task, start, streams, client),
+            _ => self.launch(starting, task, start, streams)?.attend(client, drop),
         }
     }
 }

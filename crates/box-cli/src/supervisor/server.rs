@@ -3,7 +3,6 @@
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 
-use box_core::config::Role;
 use box_sandbox::{Channel, Starting};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -66,18 +65,11 @@ impl Run<'_> {
         &self,
         starting: Starting,
         name: &str,
+        task: Task,
         start: &Start,
         streams: [OwnedFd; 3],
         client: &Channel,
     ) -> Result<Event, Error> {
-        let process = &self.config.mcp[name];
-        let task = Task {
-            role: Role::Server(name.into()),
-            process,
-            words: process.command.iter().map(Into::into).collect(),
-            cwd: process.workspace.as_ref().unwrap_or(&self.config.workspace).clone(),
-            aliases: Vec::new(),
-        };
         let pipe = || io::pipe().during("cannot create a pipe");
         let ((input, to_server), (from_server, output), (mut errors, error_output)) =
             (pipe()?, pipe()?, pipe()?);

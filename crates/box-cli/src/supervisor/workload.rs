@@ -69,7 +69,14 @@ impl Run<'_> {
                 && program.real.is_file()
         };
         let on_host = Traced::new(&path).ok().filter(executable);
-        let rules = FileRules::new(config, &task.role, task.process, self.log.policy(), on_host.as_ref());
+        let rules = FileRules::new(
+            config,
+            &task.role,
+            task.process,
+            self.log.policy(),
+            on_host.as_ref(),
+            self.committed.clone(),
+        );
 
         let user = environment::user_name(&self.caller);
         let env = environment::compose(&self.caller, &task, &user, &credentials);
@@ -111,6 +118,9 @@ impl Run<'_> {
     }
 
     fn find_program(&self, name: &OsStr, task: &Task) -> Option<PathBuf> {
+        if let Some((path, _)) = &task.process.program {
+            return Some(path.clone());
+        }
         if name.as_encoded_bytes().contains(&b'/') {
             return Some(self.caller.cwd.join(name).components().collect());
         }

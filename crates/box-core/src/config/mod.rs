@@ -16,7 +16,7 @@ pub use self::caller::{Caller, search};
 pub use self::egress::Route;
 use self::loader::Loader;
 pub use self::process::{CA_VARIABLES, Process};
-pub(crate) use self::process::{Grant, Right};
+pub(crate) use self::process::{Grant, Programs, Right};
 use crate::host::{HostPattern, Network};
 use crate::paths::{Traced, expand, resolve_existing, too_broad, within};
 use crate::pattern::PathPattern;
@@ -50,13 +50,14 @@ pub struct Config {
     pub home: Traced,
     pub workspace: PathBuf,
     pub agent: Process,
+    pub tools: BTreeMap<String, Process>,
     pub mcp: BTreeMap<String, Process>,
     pub routes: Vec<Route>,
     pub notices: Vec<String>,
     network: Network,
     pub(crate) labels: Vec<(String, Vec<PathPattern>)>,
     pub(crate) log_reads: bool,
-    /// The configuration and policy, which no sandbox may change.
+    /// The configuration, the policy and the tools' programs, which no sandbox may change.
     pub(crate) own_files: Vec<Traced>,
     /// The directories of this box and of all others, which no sandbox may see.
     pub(crate) state: Vec<PathBuf>,
@@ -174,10 +175,55 @@ impl Loader<'_> {
         let server = |(name, table): (&raw::Text, &raw::Process)| {
             self.choice(&table.kind, &["stdio"], &["http"])?;
             self.require(name, !table.command.is_empty(), "it has no command", "add `command`")?;
-            let process = Process { any_program: true, ..self.process(table, state)? };
+            let process = Process { programs: Programs::Any, ..self.process(table, state)? };
             Ok((self.name(name, MAX_TABLE_NAME)?, process))
         };
         tables.iter().map(server).collect()
+    }
+
+    /// A tool whose program is not installed is left out, with a notice.
+    fn tools(
+        &self,
+        tables: &raw::Table<raw::Process>,
+        state: &[PathBuf],
+        notices: &mut Vec<String>,
+    ) -> Result<BTreeMap<String, Process>, LoadError> {
+        let mut tools = BTreeMap::<String, Process>::new();
+        for (name, table) in tables {
+            self.refuse_type(table)?;
+            self.require(name, !table.command.is_empty(), "it has no command", "add `command`")?;
+            let mut tool = self.process(table, state)?;
+            let search_path = tool.env.get("PATH").map_or(self.caller.search_path(), |path| path.as_ref());
+            let found =
+                search(tool.command[0].as_ref(), search_path).map(|path| self.caller.cwd.join(path)).next();
+            let Some((path, traced)) = found.and_then(|path| Some((path.clone(), Traced::new(&path).ok()?)))
+            else {
+                notices.push(format!(
+                    "{}: `{}` is not installed, so this tool is skipped",
+                    self.file.place(name.span().start),
+                    tool.command[0]
+                ));
+                continue;
+            };
+            let same = |other: &Process| other.command == tool.command;
+            self.require(
+                name,
+                !tools.values().any(same),
+                "another tool has the same command",
+                "merge the two",
+            )?;
+            let guards_keys = tool.credential_stores(self.home).next().is_some();
+            tool.programs = if guards_keys { Programs::None } else { Programs::Any };
+            tool.program = Some((path, traced));
+            tools.insert(self.name(name, MAX_TABLE_NAME)?, tool);
+        }
+        Ok(tools)
+    }
+
+    fn refuse_type(&self, table: &raw::Process) -> Result<(), LoadError> {
+        table.kind.iter().try_for_each(|kind| {
+            self.require(kind, false, "unknown key `type`", "remove it: only `[mcp.*]` has one")
+        })
     }
 
     fn network(&self, table: &raw::Network) -> Result<Network, LoadError> {
@@ -193,12 +239,12 @@ impl Loader<'_> {
 impl Config {
     pub fn load(sources: &Sources, caller: &Caller, overrides: &Overrides) -> Result<Self, LoadError> {
         refuse_layers(sources, caller)?;
-        with_document(sources.config.as_ref(), caller, |loader, document, notices| {
+        with_document(sources.config.as_ref(), caller, |loader, document, mut notices| {
             let (box_dir, workspace) = loader.locate(&document, overrides)?;
             let state_root = caller.state_root()?;
             let policy = sources.policy.iter().map(|policy| &policy.path);
             let own_files = [&loader.file.path, &box_dir, &state_root].into_iter().chain(policy);
-            let own_files: Vec<_> = own_files.map(|path| Traced::partial(path)).collect();
+            let mut own_files: Vec<_> = own_files.map(|path| Traced::partial(path)).collect();
             let box_dir = resolve_existing(&box_dir);
             if let Some(text) = &document.box_dir {
                 let encloses = |path: &Path| within(path, &box_dir);
@@ -209,9 +255,7 @@ impl Config {
                     "give it a directory of its own, or remove the key",
                 )?;
             }
-            if let Some(kind) = &document.agent.kind {
-                loader.require(kind, false, "unknown key `type`", "remove it: only `[mcp.*]` has one")?;
-            }
+            loader.refuse_type(&document.agent)?;
             loader.choice(&document.containment.mode, &["auto", "namespaces"], &["landlock"])?;
 
             let state = vec![
@@ -220,7 +264,10 @@ impl Config {
                 resolve_existing(&caller.config_root()?),
             ];
             let mcp = loader.servers(&document.mcp, &state)?;
+            let tools = loader.tools(&document.tool, &state, &mut notices)?;
+            own_files.extend(tools.values().filter_map(|tool| Some(tool.program.clone()?.1)));
             let mut users = vec!["agent".to_owned()];
+            users.extend(document.tool.keys().map(|name| format!("tool.{}", name.get_ref())));
             users.extend(mcp.keys().map(|name| format!("mcp.{name}")));
             let mut config = Self {
                 home: caller.home()?,
@@ -231,6 +278,7 @@ impl Config {
                 log_reads: document.log.reads,
                 box_dir,
                 workspace,
+                tools,
                 mcp,
                 notices,
                 own_files,
@@ -254,7 +302,7 @@ impl Config {
                 "change to a project's directory, or pass --config",
             ));
         }
-        self.agent.any_program = true;
+        self.agent.programs = Programs::Any;
         self.grant("the working directory", &self.workspace.clone(), &[Right::Read, Right::Write])
     }
 
@@ -290,7 +338,7 @@ impl Config {
     }
 
     pub(crate) fn processes(&self) -> impl Iterator<Item = &Process> {
-        [&self.agent].into_iter().chain(self.mcp.values())
+        [&self.agent].into_iter().chain(self.tools.values()).chain(self.mcp.values())
     }
 
     /// The hosts of one sandbox. An MCP server gets only those that its own table names.
@@ -309,6 +357,7 @@ impl Config {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Role {
     Agent,
+    Tool(String),
     Server(String),
 }
 
@@ -316,6 +365,7 @@ impl std::fmt::Display for Role {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Agent => f.write_str("agent"),
+            Self::Tool(name) => write!(f, "tool.{name}"),
             Self::Server(name) => write!(f, "mcp.{name}"),
         }
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Loader, raw};
 use crate::host::HostPattern;
-use crate::paths::{Traced, expand, too_broad, within};
+use crate::paths::{CREDENTIAL_STORES, Traced, expand, too_broad, within};
 use crate::pattern::PathPattern;
 use crate::source::Mistake;
 use crate::{FileOperation, LoadError};
@@ -61,8 +61,37 @@ pub struct Process {
     pub(crate) deny_write: Vec<PathPattern>,
     pub(crate) sockets: Vec<Traced>,
     pub(crate) hosts: Vec<HostPattern>,
-    /// Whether whatever it launches is permitted, unless a rule forbids it.
-    pub(crate) any_program: bool,
+    pub(crate) programs: Programs,
+    /// A tool's program, which is found once so that the agent cannot change what it is.
+    pub program: Option<(PathBuf, Traced)>,
+}
+
+/// What a sandbox may launch besides its command and its `exec` list. A forbid always applies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Programs {
+    #[default]
+    AsPermitted,
+    Any,
+    /// Nothing, whatever the policy permits: the agent picks this tool's arguments, and it can read a key.
+    None,
+}
+
+impl Process {
+    pub fn is_granted(&self, path: &Path) -> bool {
+        self.grants.iter().any(|grant| within(path, &grant.path.real))
+    }
+
+    /// The credential stores that its grants name, or name something in.
+    pub(crate) fn credential_stores(&self, home: &Path) -> impl Iterator<Item = PathBuf> {
+        let named = |store: &PathBuf| {
+            let mut spellings = self
+                .grants
+                .iter()
+                .flat_map(|grant| grant.path.links.iter().map(|link| &link.path).chain([&grant.path.real]));
+            spellings.any(|path| within(path, store))
+        };
+        CREDENTIAL_STORES.iter().map(move |store| home.join(store)).filter(named)
+    }
 }
 
 impl Grant {
@@ -119,7 +148,8 @@ impl Loader<'_> {
             deny_write: patterns(&raw.filesystem.deny_write)?,
             sockets: self.sockets(&raw.sockets)?,
             hosts: self.hosts(&raw.network.allow)?,
-            any_program: false,
+            programs: Programs::AsPermitted,
+            program: None,
         })
     }
 

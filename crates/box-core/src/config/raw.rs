@@ -31,7 +31,7 @@ const UNIMPLEMENTED: &[&str] = &[
     "presets",
     "secret-source",
     "telemetry",
-    "tool",
+    "tool.*.grammar",
 ];
 
 /// Strands Box keys for macOS or for its embedded interpreters.
@@ -51,6 +51,7 @@ pub(super) struct Document {
     pub box_dir: Option<Text>,
     pub policy: Option<Spanned<PolicyKey>>,
     pub agent: Process,
+    pub tool: Table<Process>,
     pub mcp: Table<Process>,
     pub egress: Table<Egress>,
     pub network: Network,

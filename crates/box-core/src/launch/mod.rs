@@ -4,7 +4,8 @@ mod vocabulary;
 
 use std::path::{Path, PathBuf};
 
-pub use self::vocabulary::is_general_purpose;
+pub use self::vocabulary::{is_general_purpose, is_shell};
+use crate::config::Programs;
 use crate::denial::Cause;
 use crate::event::{Action, Fields, Value};
 use crate::files::FileRules;
@@ -59,7 +60,8 @@ fn base_name(path: &Path) -> String {
 }
 
 impl Launch {
-    fn requests(&self, program: &str, home: &Path) -> [Request; 2] {
+    fn requests(&self, program: &str, rules: &FileRules) -> [Request; 2] {
+        let home = &rules.view().home;
         let words = [program].into_iter().chain(self.args.iter().map(String::as_str));
         let command = words.collect::<Vec<_>>().join(" ");
         let mut input = Fields::new([
@@ -71,6 +73,9 @@ impl Launch {
             ("arg_count", Value::Int(self.args.len() as i64)),
             ("cwd", Value::text(spell(&self.cwd, home))),
         ]);
+        if !rules.credential_reads.is_empty() {
+            input.set("credential_reads", Value::Set(rules.credential_reads.clone()));
+        }
         input.set_text("arg1", self.args.first());
         input.set_text("arg2", self.args.get(1));
         input.set_text("subcommand", vocabulary::subcommand(program, &self.args));
@@ -91,8 +96,13 @@ impl Launch {
                 Standing::Refused(Reason::new("filesystem.deny", "The program is in `filesystem.deny`."))
             }
             Lineage::Command => Standing::Granted("command"),
+            _ if rules.programs == Programs::None && (self.writable || !rules.grants_exec(&self.path)) => {
+                let why = "This tool can read a credential store, so it starts only the programs in its \
+                           `filesystem.exec` list, and none that a sandbox could have written.";
+                Standing::Refused(Reason::new("tool.exec", why))
+            }
             Lineage::Descendant => Standing::Granted("descendant"),
-            Lineage::Other if rules.any_program || rules.grants_exec(&self.path) => {
+            Lineage::Other if rules.programs == Programs::Any || rules.grants_exec(&self.path) => {
                 Standing::Granted("grant")
             }
             Lineage::Other => Standing::Undecided,
@@ -109,16 +119,15 @@ impl Actor {
         interpreters: &[Launch],
         rules: &FileRules,
     ) -> Result<LaunchPermit, Denial> {
-        let home = &rules.view().home;
-        let [exec, spawn] = launch.requests(&launch.name, home);
+        let [exec, spawn] = launch.requests(&launch.name, rules);
         let mut aliases = Vec::new();
         for (index, program) in [launch].into_iter().chain(interpreters).enumerate() {
             let resolved = base_name(&program.path);
             if index > 0 {
-                aliases.extend(program.requests(&program.name, home));
+                aliases.extend(program.requests(&program.name, rules));
             }
             if resolved != program.name {
-                aliases.extend(program.requests(&resolved, home));
+                aliases.extend(program.requests(&resolved, rules));
             }
         }
 

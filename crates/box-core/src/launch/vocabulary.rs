@@ -53,6 +53,10 @@ fn unversioned(name: &str) -> &str {
     }
 }
 
+pub fn is_shell(program: &std::path::Path) -> bool {
+    program.file_name().and_then(|name| name.to_str()).is_some_and(|name| lists(SHELLS, name))
+}
+
 pub(super) fn is_standard_utility(name: &str) -> bool {
     lists(SHELLS, name) || lists(UTILITIES, unversioned(name))
 }

@@ -38,7 +38,7 @@ pub const SOCKET: &str = "socket";
 pub const CA_CERTIFICATE: &str = "ca.pem";
 pub const ALIASES: &str = "bin";
 /// Below [`BOX_MOUNT`]: the `box` binary itself.
-pub(crate) const BINARY: &str = "box";
+pub const BINARY: &str = "box";
 
 const NAMESPACES: [(&str, CloneFlags); 6] = [
     ("user", CloneFlags::CLONE_NEWUSER),

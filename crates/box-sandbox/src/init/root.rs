@@ -32,7 +32,8 @@ const VERSIONED_ETC: &[&str] = &["java", "python3"];
 pub(super) const DEVICES: [&str; 6] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 
-pub(super) struct Root(Tree);
+/// The tree, and the `box` binary on the host.
+pub(super) struct Root(Tree, OwnedFd);
 
 impl Root {
     /// The part that is the same in every sandbox.
@@ -48,7 +49,9 @@ impl Root {
         pin(Path::new("/"))
             .and_then(|old| sys::mount::attach(root.as_fd(), old.as_fd()))
             .during("mounting the root")?;
-        let mut root = Self(Tree::new(root));
+        let binary = std::env::current_exe().and_then(|path| Ok(pin(&path)?));
+        let mut root =
+            Self(Tree::new(root), binary.during("opening the box binary, which may have been replaced")?);
 
         for tree in SYSTEM_TREES.iter().chain(&["/sys/devices/system/cpu"]) {
             root.show(Path::new(tree))?;
@@ -82,9 +85,7 @@ impl Root {
             tree.link(link, target)?;
         }
 
-        let binary = std::env::current_exe().and_then(|path| Ok(pin(&path)?));
-        let binary = binary.during("opening the box binary, which may have been replaced")?;
-        tree.bind(&binary, &Path::new(BOX_MOUNT).join(BINARY), READ_ONLY)?;
+        tree.bind(&root.1, &Path::new(BOX_MOUNT).join(BINARY), READ_ONLY)?;
         Ok(root)
     }
 
@@ -170,6 +171,7 @@ impl Root {
         for cover in covers {
             sys::mount::restrict(cover.as_fd(), READ_ONLY, false).during("sealing a hidden directory")?;
         }
+        view.tools.iter().try_for_each(|program| tree.bind(&self.1, program, READ_ONLY))?;
         view.links.iter().try_for_each(|link| tree.link(&link.path, &link.target))
     }
 }

@@ -84,6 +84,10 @@ impl Call<'_> {
             Origin::Inherited if through_descriptor => {}
             // The stream was handed in to be read or written. The file itself is not granted.
             Origin::Inherited if object.path.is_absolute() => return Err(Errno::EPERM),
+            // As with reopening it, a file with no name here yields no more than its descriptor does.
+            Origin::Nameless if resizing && !through_descriptor && !is_writable(&object)? => {
+                return Err(Errno::EACCES);
+            }
             _ if within(&object.path, "/proc") => return Err(Errno::EPERM),
             _ if object.stat.st_nlink == 0 || !object.path.is_absolute() => {}
             _ => permits.need_on(operation, &object.path, &object.stat)?,
@@ -120,4 +124,8 @@ impl Call<'_> {
             Change::RemoveAttribute(name) => sys::file::remove_attribute(&object.full_handle(), &name),
         }
     }
+}
+
+fn is_writable(object: &Object) -> Result<bool> {
+    Ok(matches!(fcntl(&object.fd, FcntlArg::F_GETFL)? & libc::O_ACCMODE, libc::O_WRONLY | libc::O_RDWR))
 }

@@ -33,6 +33,8 @@ const ERESTARTSYS: i32 = 512;
 pub(super) enum Reply {
     /// The call succeeded and returns 0.
     Done,
+    /// It returns a descriptor that the caller has been given already.
+    Injected(i32),
     Descriptor {
         fd: OwnedFd,
         close_on_exec: bool,
@@ -81,15 +83,17 @@ impl<'a> Call<'a> {
         let fail = |errno: Errno| {
             listener.respond(
                 self.id,
-                if self.restart.get().is_some() { ERESTARTSYS } else { errno as i32 },
+                Err(if self.restart.get().is_some() { ERESTARTSYS } else { errno as i32 }),
                 0,
             )
         };
+        self.mediator.install_staged(Some(self));
         // An answer fails only when the caller has been killed.
         let _ = match self.check_launch().and_then(|()| self.dispatch()) {
-            Ok(Reply::Done) => listener.respond(self.id, 0, 0),
+            Ok(Reply::Done) => listener.respond(self.id, Ok(0), 0),
+            Ok(Reply::Injected(fd)) => listener.respond(self.id, Ok(fd), 0),
             Ok(Reply::Continue) => {
-                listener.respond(self.id, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32)
+                listener.respond(self.id, Ok(0), libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32)
             }
             Ok(Reply::Descriptor { fd, close_on_exec }) => {
                 listener.inject(self.id, fd.as_fd(), close_on_exec, true).map(drop).or_else(fail)

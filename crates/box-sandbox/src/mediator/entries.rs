@@ -57,14 +57,20 @@ impl Call<'_> {
             Creation::Symlink(_) => libc::S_IFLNK,
             Creation::Node(..) => libc::S_IFREG,
         };
-        let _still = self.mediator.fixtures.still();
+        let _lock = self.lock_to_create(name);
         let entry = self.walk(true).entry(name)?;
         require_vacant(&entry, kind == libc::S_IFDIR)?;
         if kind != libc::S_IFLNK {
             self.adopt_umask()?;
         }
         let mut permits = self.permits()?;
-        permits.need(placing(kind), &entry.path)?;
+        match &creation {
+            Creation::Symlink(target) if self.restores_link(&entry, target) => {
+                permits.need_vetted(placing(kind), &entry.path)?
+            }
+            _ => permits.need(placing(kind), &entry.path)?,
+        }
+        self.vet_new_repository(&entry)?;
         let (directory, name) = (&entry.directory, entry.name.as_os_str());
         permits.perform(Outcome::Completed, || match creation {
             Creation::Directory(mode) => mkdirat(directory, name, Mode::from_bits_truncate(mode)),
@@ -82,7 +88,7 @@ impl Call<'_> {
             return Err(Errno::EINVAL);
         }
         let follow = if flags & libc::AT_SYMLINK_FOLLOW == 0 { libc::AT_SYMLINK_NOFOLLOW } else { 0 };
-        let _still = self.mediator.fixtures.still();
+        let _lock = self.lock_to_create(new);
         let (source, _) = self.object_at(old, follow | (flags & libc::AT_EMPTY_PATH))?;
         let entry = self.walk(true).entry(new)?;
         require_vacant(&entry, false)?;
@@ -100,6 +106,7 @@ impl Call<'_> {
             return Err(Errno::ENOENT);
         }
         permits.need(placing(kind(&source.stat)), &entry.path)?;
+        self.vet_new_repository(&entry)?;
         permits.perform(Outcome::Completed, || {
             let (own, follow) = (&self.mediator.own_descriptors, AtFlags::AT_SYMLINK_FOLLOW);
             linkat(own, &*source.handle(), &entry.directory, entry.name.as_os_str(), follow)
@@ -132,6 +139,9 @@ impl Call<'_> {
         }
         let mut permits = self.permits()?;
         permits.need(removing(kind), &entry.path)?;
+        if kind == libc::S_IFREG {
+            self.mediator.rules.protections().before_removal(&entry.path);
+        }
         permits.perform(Outcome::Completed, || unlinkat(&entry.directory, entry.name.as_os_str(), flag))?;
         Ok(Reply::Done)
     }

@@ -26,7 +26,8 @@ pub(crate) struct Held {
 impl Fixtures {
     pub(crate) fn hold(self: Arc<Self>, view: &View) -> Held {
         let mounts = view.mounts.iter().map(|mount| &mount.path);
-        let own: Vec<_> = mounts.chain(&view.hidden).chain([&view.home]).cloned().collect();
+        let own: Vec<_> =
+            mounts.chain(&view.hidden).chain(&view.tools).chain([&view.home]).cloned().collect();
         self.0.write().0.extend(own.iter().cloned());
         Held { all: self, own }
     }
@@ -36,6 +37,11 @@ impl Held {
     /// While this is held, no sandbox of the box can rename anything.
     pub(super) fn still(&self) -> RwLockReadGuard<'_, Points> {
         self.all.0.read()
+    }
+
+    /// Either lock.
+    pub(super) fn lock(&self, exclusive: bool) -> impl Sized {
+        (exclusive.then(|| self.exclusive()), (!exclusive).then(|| self.still()))
     }
 
     /// While this is held, no sandbox of the box can add, remove or rename anything.

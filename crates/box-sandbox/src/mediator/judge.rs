@@ -87,10 +87,15 @@ impl Permits<'_> {
         self.need(operation, path)
     }
 
-    /// As [`Self::need`], for an entry that moves along with its directory.
-    pub fn need_beneath(&mut self, operation: FileOperation, path: &Path) -> Result<()> {
+    /// As [`Self::need`], for an entry that moves along with its directory from `origin`.
+    pub fn need_beneath(&mut self, operation: FileOperation, path: &Path, origin: &Path) -> Result<()> {
         let mediator = self.call.mediator;
-        self.ask(mediator.rules.request_beneath(operation, path, mediator.actor.policy()))
+        self.ask(mediator.rules.request_beneath(operation, path, origin, mediator.actor.policy()))
+    }
+
+    /// As [`Self::need`], for a protected name that gets only vetted content.
+    pub fn need_vetted(&mut self, operation: FileOperation, path: &Path) -> Result<()> {
+        self.ask(self.call.mediator.rules.request_vetted(operation, path))
     }
 
     fn ask(&mut self, request: Option<Request>) -> Result<()> {

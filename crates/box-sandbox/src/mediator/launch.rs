@@ -41,7 +41,9 @@ impl Call<'_> {
         let mut words = self.arguments(argv)?;
         let lineage = self.lineage(&program)?;
         let launch = self.describe_launch(&name.path, &program, &links, &words, lineage)?;
-        let is_box = program.path == Path::new(BOX_MOUNT).join(init::BINARY);
+        let is_box = program.origin == Origin::Named
+            && (program.path == Path::new(BOX_MOUNT).join(init::BINARY)
+                || self.mediator.rules.view().tools.contains(&program.path));
 
         // For a script, the kernel puts its interpreter and its path in front of the arguments.
         let mut interpreters = Vec::new();

@@ -13,6 +13,7 @@ mod judge;
 mod launch;
 mod open;
 mod processes;
+mod protected;
 mod rename;
 mod resolve;
 mod socket;
@@ -76,6 +77,7 @@ pub(crate) struct Mediator {
     steer: Steer,
     sockets: OwnSockets,
     processes: Processes,
+    staged: Mutex<Vec<protected::Staged>>,
     /// Denials that have been written to a process's standard error, hashed.
     explained: Mutex<HashSet<u64>>,
     workers: Workers,
@@ -98,6 +100,7 @@ impl Mediator {
             steer: parts.steer,
             sockets: OwnSockets::new(&parts.root)?,
             processes: Processes::new(parts.stops.exits)?,
+            staged: Mutex::default(),
             explained: Mutex::default(),
             workers: Workers::default(),
             root: parts.root,
@@ -106,8 +109,9 @@ impl Mediator {
         Ok(mediator)
     }
 
-    /// Logs the end of every launch that is still open, now that no process is left.
-    pub fn end_launches(&self, report: Option<Report>) {
+    /// Finishes what the sandbox's processes left open, now that none of them is left.
+    pub fn wind_up(&self, report: Option<Report>) {
+        self.install_staged(None);
         self.processes.end_all(matches!(report, Some(Report::NotStarted { .. })));
     }
 }

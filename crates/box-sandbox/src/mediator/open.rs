@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use box_core::paths::within;
+use box_core::protect::Protection;
 use box_core::{FileOperation, Outcome};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, ResolveFlag, fcntl, openat};
@@ -109,7 +110,24 @@ impl Call<'_> {
         for _ in 0..MAX_TRIES {
             let still = self.mediator.fixtures.still();
             let walk = self.walk(!opening.has(OFlag::O_NOFOLLOW) && !exclusive).creating(creating);
-            match walk.restricted(restrictions.unwrap_or(ResolveFlag::empty())).find(name)? {
+            let found = walk.restricted(restrictions.unwrap_or(ResolveFlag::empty())).find(name)?;
+            if (opening.writes() || creating)
+                && let Some(staging) = self.staging(&found, opening.flags)
+            {
+                drop(still);
+                return self.stage(staging, opening.flags, opening.mode);
+            }
+            match found {
+                Found::Missing(entry)
+                    if self.mediator.rules.protections().completes_repository(&entry.path).is_some() =>
+                {
+                    // Git would take an executable file for that directory, and no real one has it.
+                    return Err(self.refuse(
+                        FileOperation::WriteContent,
+                        &entry.path,
+                        Protection::GitDirectory.reason(),
+                    ));
+                }
                 Found::Object(_) if exclusive => return Err(Errno::EEXIST),
                 Found::Object(object) => return self.open_existing(&object, opening, still),
                 Found::Missing(entry) => match self.open_new(&entry, opening) {

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use box_core::paths::within;
+use box_core::protect::Protection;
 use box_core::{FileOperation, Outcome, Reason};
 use nix::dir::{Dir, Type};
 use nix::errno::Errno;
@@ -21,7 +22,7 @@ use super::resolve::{Entry, Name, identity, kind};
 const MAX_DEPTH: usize = 2048;
 
 /// What a move of an object of this kind counts as, at its old path (false) and its new one (true).
-fn effects(kind: u32) -> [(FileOperation, bool); 4] {
+pub(super) fn effects(kind: u32) -> [(FileOperation, bool); 4] {
     let reading = if kind == libc::S_IFDIR { FileOperation::Enumerate } else { FileOperation::ReadContent };
     [(FileOperation::Rename, false), (FileOperation::Rename, true), (reading, false), (placing(kind), true)]
 }
@@ -54,6 +55,15 @@ impl Call<'_> {
             return Ok(Reply::Done);
         }
 
+        let protections = self.mediator.rules.protections();
+        if flags != exchange
+            && kind(&moved) == libc::S_IFREG
+            && protections.of(&to.path, false) == Some(Protection::GitConfig)
+            && !points.contains(&from.path)
+            && !points.contains(&to.path)
+        {
+            return self.rename_to_config(&from, &to, replaced.is_some());
+        }
         let mut permits = self.permits()?;
         self.judge_move(&mut permits, &from, &to, &moved)?;
         match replaced {
@@ -67,6 +77,9 @@ impl Call<'_> {
         permits.perform(Outcome::Completed, || {
             renameat2(&from.directory, from.name.as_os_str(), &to.directory, to.name.as_os_str(), flags)
         })?;
+        if is_directory(&moved) || is_directory(&arriving) {
+            protections.after_move();
+        }
         Ok(Reply::Done)
     }
 
@@ -74,6 +87,7 @@ impl Call<'_> {
         for (operation, at_new) in effects(kind(moved)) {
             permits.need(operation, if at_new { &to.path } else { &from.path })?;
         }
+        self.vet_new_repository(to)?;
         let rules = &self.mediator.rules;
         if kind(moved) != libc::S_IFDIR || (rules.ignores_tree(&from.path) && rules.ignores_tree(&to.path)) {
             return Ok(());
@@ -111,7 +125,7 @@ impl Call<'_> {
             };
             let [old, new] = paths.map(|path| path.join(name));
             for (operation, at_new) in effects(kind) {
-                permits.need_beneath(operation, if at_new { &new } else { &old })?;
+                permits.need_beneath(operation, if at_new { &new } else { &old }, &old)?;
             }
             if kind == libc::S_IFDIR {
                 self.judge_beneath(permits, directory.as_fd(), name, [&old, &new], depth + 1)?;

@@ -49,3 +49,10 @@ pub fn read_link(directory: BorrowedFd, name: &CStr) -> nix::Result<Vec<u8>> {
     // SAFETY: the kernel has just written the first `length` bytes.
     Ok(unsafe { std::slice::from_raw_parts(buffer.as_ptr().cast::<u8>(), length as usize) }.to_vec())
 }
+
+/// Whether nothing has the file open for writing, or mapped so. `fd` must be read-only.
+pub fn has_no_writer(fd: BorrowedFd) -> bool {
+    // SAFETY: this request takes an integer.
+    let lease = |kind: i32| unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_SETLEASE, kind) } == 0;
+    lease(libc::F_RDLCK) && lease(libc::F_UNLCK)
+}

@@ -42,9 +42,10 @@ impl Listener {
         retry(|| unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &id) }).is_ok()
     }
 
-    /// `error` is a positive errno, or 0.
-    pub fn respond(&self, id: u64, error: i32, flags: u32) -> nix::Result<()> {
-        let response = libc::seccomp_notif_resp { id, val: 0, error: -error, flags };
+    /// `result` is the call's value, or a positive errno.
+    pub fn respond(&self, id: u64, result: Result<i32, i32>, flags: u32) -> nix::Result<()> {
+        let (val, error) = (result.unwrap_or(0).into(), -result.err().unwrap_or(0));
+        let response = libc::seccomp_notif_resp { id, val, error, flags };
         // SAFETY: this request reads one `seccomp_notif_resp`.
         retry(|| unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &response) })
             .map(drop)

@@ -1,0 +1,298 @@
+//! Files in writable grants that the host will later run or trust, whether or not they exist yet.
+//!
+//! A sandbox may delete one, which runs nothing. It may write one only with content that is vetted:
+//! git's configuration by its keys, and the rest by having been there before the run.
+
+mod names;
+mod referenced;
+
+use std::collections::HashSet;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use self::referenced::Referenced;
+pub use crate::git::MAX_SMALL_FILE;
+pub use crate::git::committed::Committed;
+use crate::paths::{below, within};
+use crate::text::sha256_hex;
+use crate::view::View;
+use crate::{FileOperation, Reason, git};
+
+/// What git writes to a worktree's `commondir`, and the only thing that may be there.
+pub const COMMON_DIRECTORY: &[u8] = b"../..\n";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protection {
+    AgentSettings,
+    BoxFiles,
+    EditorTasks,
+    GitConfig,
+    /// `.git` itself, and `commondir`.
+    GitDirectory,
+    GitHooks,
+    ShellStartup,
+}
+
+impl Protection {
+    pub fn reason(self) -> Reason {
+        let (id, what) = match self {
+            Self::AgentSettings => ("protect.agent_settings", "Agents on the host will trust these settings"),
+            Self::BoxFiles => ("protect.box_files", "This file could define a box"),
+            Self::EditorTasks => {
+                ("protect.editor_tasks", "An editor on the host can run what this file says")
+            }
+            Self::GitConfig => (
+                "protect.git_config",
+                "Apart from harmless keys set by `git config`, git on the host can run what this file says",
+            ),
+            Self::GitDirectory => {
+                ("protect.git_directory", "This decides which configuration and hooks git on the host uses")
+            }
+            Self::GitHooks => ("protect.git_hooks", "Git on the host will run this hook"),
+            Self::ShellStartup => ("protect.shell_startup", "A shell on the host will run this file"),
+        };
+        Reason::new(id, format!("{what}, so only a person can change it. Ask them to, outside the box."))
+    }
+}
+
+/// The protected files in one sandbox's view.
+pub struct Protections {
+    view: View,
+    workspace: PathBuf,
+    referenced: Referenced,
+    committed: Arc<Committed>,
+    /// The path and digest of each protected file that has been removed, which may be put back.
+    removed: Mutex<HashSet<(PathBuf, String)>>,
+}
+
+impl Protections {
+    pub(crate) fn new(view: &View, workspace: &Path, committed: Arc<Committed>) -> Self {
+        let writable = view.mounts.iter().filter(|mount| mount.writable).map(|mount| mount.path.clone());
+        Self {
+            referenced: Referenced::new(view.home.clone(), writable.chain([workspace.to_owned()]).collect()),
+            view: view.clone(),
+            workspace: workspace.to_owned(),
+            committed,
+            removed: Mutex::default(),
+        }
+    }
+
+    /// Where a path of the sandbox is on the host's disk, if it is there.
+    fn on_host(&self, path: &Path) -> Option<PathBuf> {
+        match self.view.mount_of(path) {
+            Some(_) => Some(path.to_owned()),
+            None => Some(self.view.private_home.join(path.strip_prefix(&self.view.home).ok()?)),
+        }
+    }
+
+    /// Git takes any directory with these two entries for a repository, whatever it is called.
+    fn is_git_directory(&self, path: &Path) -> bool {
+        let has = |name| self.on_host(path).is_some_and(|path| path.join(name).symlink_metadata().is_ok());
+        let names = || path.iter().rev();
+        let submodule = || {
+            let inner: Vec<_> = names().take_while(|name| *name != ".git").collect();
+            inner.last().is_some_and(|first| *first == "modules")
+                && names().any(|name| name == ".git")
+                && !inner.iter().any(|name| *name == "refs" || *name == "logs")
+        };
+        names().next().is_some_and(|name| name.eq_ignore_ascii_case(".git"))
+            || submodule()
+            || (has("objects") && has("refs"))
+    }
+
+    /// The directory that becomes a repository when something is put at `path`.
+    pub fn completes_repository<'a>(&self, path: &'a Path) -> Option<&'a Path> {
+        let name = path.file_name()?;
+        let other = [["objects", "refs"], ["refs", "objects"]]
+            .into_iter()
+            .find(|[own, _]| name.eq_ignore_ascii_case(own))?[1];
+        let directory = path.parent()?;
+        (self.on_host(directory)?.join(other).symlink_metadata().is_ok() && !self.is_git_directory(directory))
+            .then_some(directory)
+    }
+
+    /// This holds in the private home too: a link from a project could lead git there.
+    fn in_repository(&self, path: &Path) -> Option<Protection> {
+        let name = path.file_name()?;
+        let is = |wanted: &str| name.eq_ignore_ascii_case(wanted);
+        let hooks = |place: &Path| place.file_name().is_some_and(|name| name.eq_ignore_ascii_case("hooks"));
+        let in_git_directory =
+            |place: &Path| place.parent().is_some_and(|parent| self.is_git_directory(parent));
+        if is(".git") || is("commondir") {
+            Some(Protection::GitDirectory)
+        } else if is("config.worktree") || (is("config") && in_git_directory(path)) {
+            Some(Protection::GitConfig)
+        } else {
+            path.ancestors()
+                .any(|place| hooks(place) && in_git_directory(place))
+                .then_some(Protection::GitHooks)
+        }
+    }
+
+    /// What protects the name `path`. A link is also judged by what it would stand in for.
+    pub fn of(&self, path: &Path, as_link: bool) -> Option<Protection> {
+        let Some(mount) = self.view.mount_of(path) else {
+            return self
+                .in_repository(path)
+                .filter(|_| within(path, &self.view.home) && !is_sample(path, as_link));
+        };
+        let by_name = || {
+            let names: Vec<_> = path.iter().skip(1).map(OsStrExt::as_bytes).collect();
+            names::protection(&names, mount.path.iter().count() - 1, as_link)
+        };
+        let by_reference = || {
+            let covers = |target: &PathBuf| within(path, target) || (as_link && within(target, path));
+            let targets = self.referenced.around(path.parent()?);
+            // A hooks directory that is the project itself protects only the hooks.
+            let whole_project = |target: &PathBuf| {
+                within(&mount.path, target) && below(path, target).is_some_and(|rest| !is_hook_name(rest))
+            };
+            targets
+                .iter()
+                .find(|(_, target)| covers(target) && !whole_project(target))
+                .map(|(protection, _)| *protection)
+        };
+        let protection = self.in_repository(path).or_else(by_name).or_else(by_reference)?;
+        (protection != Protection::GitHooks || !is_sample(path, as_link)).then_some(protection)
+    }
+
+    /// The protection that stands against an operation.
+    pub(crate) fn against(&self, operation: FileOperation, path: &Path) -> Option<Protection> {
+        use FileOperation::*;
+        if operation.changes() && self.view.mount_of(path).is_some() {
+            self.committed.before_change(path);
+        }
+        match operation {
+            WriteContent | Rename => self.of(path, false),
+            Symlink => self.of(path, true),
+            // Only a hook is switched on by its mode.
+            SetPermissions => self.of(path, false).filter(|protection| {
+                *protection == Protection::GitHooks && self.on_host(path).is_some_and(|path| !path.is_dir())
+            }),
+            ReadContent | Enumerate | CreateDir | RemoveFile | RemoveDir => None,
+        }
+    }
+
+    /// To be called once a directory has moved, since what is around it has changed.
+    pub fn after_move(&self) {
+        self.referenced.forget();
+    }
+
+    /// To be called before a file is removed or replaced, so that `git stash` can bring it back.
+    pub fn before_removal(&self, path: &Path) {
+        if self.of(path, false).is_some()
+            && let Some(content) = self.on_host(path).and_then(|path| git::read(&path))
+        {
+            self.removed.lock().insert((path.to_owned(), sha256_hex(&content)));
+        }
+    }
+
+    /// Whether there is any content that [`Self::vet`] would accept here.
+    pub fn could_accept(&self, protection: Protection, path: &Path) -> bool {
+        matches!(protection, Protection::GitConfig | Protection::GitDirectory) || self.was_there(path, None)
+    }
+
+    /// Whether `content` may be installed at `path`. `fresh` means that what is there now vouches for nothing.
+    pub fn vet(
+        &self,
+        protection: Protection,
+        path: &Path,
+        content: &[u8],
+        fresh: bool,
+    ) -> Result<(), Reason> {
+        let directory = path.parent().unwrap_or(path);
+        let accepted = match protection {
+            Protection::GitConfig => {
+                let old = self
+                    .on_host(path)
+                    .filter(|_| !fresh)
+                    .and_then(|path| git::read(&path))
+                    .unwrap_or_default();
+                match git::config::first_harm(&old, content, |tree| self.is_own_tree(directory, tree)) {
+                    Some(harm) if !self.was_there(path, Some(content)) => {
+                        let why = format!(
+                            "Git on the host could run a program because of {harm}, so only a person can set it. Ask them to, outside the box."
+                        );
+                        return Err(Reason::new("protect.git_config", why));
+                    }
+                    _ => true,
+                }
+            }
+            Protection::GitDirectory if path.ends_with("commondir") => content == COMMON_DIRECTORY,
+            Protection::GitDirectory => git::pointer_target(directory, content).is_some_and(|target| {
+                let mut places = target
+                    .ancestors()
+                    .skip(1)
+                    .filter(|place| place.ends_with("worktrees") || place.ends_with("modules"));
+                self.on_host(&target).is_some()
+                    && places.any(|place| place.parent().is_some_and(|parent| self.is_git_directory(parent)))
+            }),
+            _ => self.was_there(path, Some(content)),
+        };
+        if accepted { Ok(()) } else { Err(protection.reason()) }
+    }
+
+    /// A submodule's `core.worktree` leads from `TOP/.git/modules/…` to a plain directory in TOP.
+    fn is_own_tree(&self, git_directory: &Path, tree: &str) -> bool {
+        let tree = git::join(git_directory, tree);
+        let top = git_directory
+            .ancestors()
+            .find(|place| place.ends_with(".git/modules"))
+            .and_then(|place| place.parent()?.parent());
+        top.is_some_and(|top| within(&tree, top))
+            && self.of(&tree, true).is_none()
+            && !tree.iter().any(|name| name == ".git")
+            && self.on_host(&tree).is_some_and(|tree| crate::paths::resolve_existing(&tree) == tree)
+    }
+
+    /// Whether `content`, or anything if it is `None`, was at `path` or committed for it before the run.
+    pub fn was_there(&self, path: &Path, content: Option<&[u8]>) -> bool {
+        let digest = content.map(sha256_hex);
+        let removed = |(own, was): &(PathBuf, String)| {
+            own == path && digest.as_ref().is_none_or(|digest| digest == was)
+        };
+        if self.removed.lock().iter().any(removed) {
+            return true;
+        }
+        let repository = |directory: &Path| {
+            let (top, [_, common]) =
+                directory.ancestors().find_map(|top| Some((top.to_owned(), git::directories(top)?)))?;
+            self.view.mount_of(&common).map(|_| (top, common))
+        };
+        let Some((top, common)) = path.parent().and_then(repository) else { return false };
+        let inner = path.strip_prefix(top).unwrap_or(path);
+        // The workspace's history also vouches for a clone of it.
+        let workspace =
+            repository(&self.workspace).map(|(_, common)| common).filter(|other| *other != common);
+        [common]
+            .into_iter()
+            .chain(workspace)
+            .any(|git_directory| self.committed.has(&git_directory, inner, content))
+    }
+}
+
+fn is_sample(path: &Path, as_link: bool) -> bool {
+    !as_link && path.as_os_str().as_bytes().ends_with(b".sample")
+}
+
+fn is_hook_name(name: &[u8]) -> bool {
+    let starts = [
+        "applypatch-",
+        "commit-msg",
+        "fsmonitor-",
+        "post-",
+        "pre-",
+        "prepare-",
+        "proc-",
+        "push-to-",
+        "reference-",
+        "sendemail-",
+        "update",
+    ];
+    !name.contains(&b'/')
+        && !name.contains(&b'.')
+        && starts.iter().any(|start| name.starts_with(start.as_bytes()))
+}
