@@ -70,6 +70,7 @@ fn mistakes_in_the_policy_are_located() {
         format!("forbid (principal, action == Box::Action::\"{action}\", resource)\n{rest};")
     };
     let home = project.home.display();
+    project.outside("mkdir real; ln -s real link").succeeds();
     for (policy, line, cause, fix) in [
         (on("fs:read", "when { context.input.path == }"), 3, "", ""),
         (on("fs:read", "when { context.input.paht == \"/a\" }"), 3, "paht", "path"),
@@ -87,6 +88,22 @@ fn mistakes_in_the_policy_are_located() {
             "duplicate @id \"a\"",
             "its own @id",
         ),
+        (
+            on("fs:read", "when { context.input.path like \"~/project/link/a*\" }"),
+            2,
+            "through a link",
+            "\"~/project/real/a\"",
+        ),
+        (
+            on("fs:read", "when { context.input.path like \"~/project/./*\" }"),
+            2,
+            "can never match",
+            "plain path",
+        ),
+        (on("shell:spawn", "when { context.input.program == \"/bin/rm\" }"), 2, "base name", "program_path"),
+        (on("http:request", "when { context.input.method == \"post\" }"), 2, "capitals", "POST"),
+        (on("http:request", "when { context.input.path == \"api\" }"), 2, "slash", "/api"),
+        (on("net:connect", "when { context.input.host == \"a.test:80\" }"), 2, "port", "separately"),
         (on("fs:other", ""), 2, "cannot be enforced", "`fs:read`"),
         (
             on("fs:read", "when { context.input.operation == Box::FsReadOperation::\"read_metadata\" }"),

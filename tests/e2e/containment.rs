@@ -82,6 +82,8 @@ fn a_credential_store_is_visible_only_when_named() {
         project.exec(&["cat", "../.config/editor", "../.config/gcloud/token"])
     };
     assert_eq!(with(r#""~/.config""#).fails("No such file").stdout, "settings\n");
+    project.outside("cd ~; mv .config dotfiles; ln -s dotfiles .config").succeeds();
+    assert_eq!(with(r#""~/.config""#).fails("No such file").stdout, "settings\n");
     assert_eq!(with(r#""~/.config", "~/.config/gcloud""#).succeeds(), "settings\ntoken\n");
 }
 

@@ -333,3 +333,25 @@ fn a_secret_comes_back_by_no_route() {
     assert_eq!(api.seen()[0].header("accept-encoding"), "identity");
     project.outside(&format!("grep -rla {TOKEN} ~")).exits(1);
 }
+
+#[test]
+fn another_protocol_is_told_why_it_gets_nowhere() {
+    let talk = |config, greeting| {
+        networked(config, "")
+            .sh(&format!("exec 3<>/dev/tcp/api.test/22; printf '{greeting}' >&3; cat <&3"))
+            .succeeds()
+    };
+    assert_has(&talk("", ""), "'api.test:22' [default-deny]");
+    assert_has(&talk("", "SSH-2.0-x"), "'api.test:22' [default-deny]");
+    assert_has(&talk(NETWORK, "SSH-2.0-x"), "a protocol other than HTTP is not implemented");
+}
+
+#[test]
+fn the_trust_store_cannot_be_changed_from_inside() {
+    let project = Project::new("", "").env("SSL_CERT_FILE", "ca.pem").env("SSL_CERT_DIR", "roots");
+    project.directory("roots");
+    for file in ["ca.pem", "roots/new.pem"] {
+        project.sh(&format!("echo x >> {file}")).fails("[policy: own_files]").exits(1);
+    }
+    project.sh("echo x >> other.pem").succeeds();
+}

@@ -4,7 +4,7 @@ use nix::sys::signal::{Signal, kill};
 
 use crate::support::mock::{Mock, NETWORK, reply};
 use crate::support::processes::supervisor_of;
-use crate::support::{Project, assert_has};
+use crate::support::{Project, assert_has, eventually};
 
 pub const CUSTOMER_LABEL: &str = "\n[labels]\ncustomer = [\"customer-data/**\"]\n";
 
@@ -188,4 +188,52 @@ fn a_history_that_cannot_be_opened_stops_the_start() {
     project.outside(&format!("chmod 0 {}/private/history/db", project.box_dir().display())).succeeds();
     project.sh("touch started").fails("the history in").exits(125);
     assert!(!project.at("started").exists());
+}
+
+#[test]
+fn a_post_whose_reply_is_never_seen_counts_as_spent() {
+    let api = Mock::new(|request| {
+        tokio::task::block_in_place(|| {
+            std::thread::sleep(std::time::Duration::from_secs(if request.target.ends_with("?slow") {
+                3
+            } else {
+                0
+            }))
+        });
+        reply(200, "")
+    });
+    let project = Project::new(NETWORK, THREE_POSTS).with_mocks();
+    for (index, kill_supervisor) in [false, true, false].into_iter().enumerate() {
+        let run = project.start_exec(&["sh", "-c", &post(&api, "?slow")]);
+        eventually("the post arrives", || api.seen().len() == index + 1);
+        kill(if kill_supervisor { supervisor_of(&run) } else { run.pid() }, Signal::SIGTERM).unwrap();
+        assert_ne!(run.finish().status, Some(0));
+    }
+    assert_eq!(project.sh(&post(&api, "")).succeeds(), "403\n");
+}
+
+#[test]
+fn a_once_only_rule_and_a_budget_of_deletions_hold_under_concurrency() {
+    let rules = r#"
+        forbid (principal, action == Box::Action::"http:request", resource)
+        when temporal { formerly within 1h Box::Action::"http:request"::response{ input.method: "POST" } };
+        forbid (principal, action == Box::Action::"fs:delete", resource)
+        when temporal { count_within(1h, Box::Action::"fs:delete"::response{}) >= 3 };"#;
+    let (api, project) = (Mock::ok(), Project::new(NETWORK, rules).with_mocks());
+    project
+        .sh(&format!("touch f{{1..32}}; for n in {{1..32}}; do rm f$n & {} & done; wait", post(&api, "")))
+        .succeeds();
+    assert_eq!((api.seen().len(), project.outside("ls f* | wc -l").succeeds()), (1, "29\n".into()));
+}
+
+#[test]
+fn links_cannot_be_changed_to_shed_a_label_or_the_history() {
+    let project =
+        Project::new("[agent]\nworkspace = \"app\"\n[labels]\ncustomer = [\"customer-data/**\"]\n", "");
+    project.directory("app/store");
+    project.outside("ln -s store app/customer-data").succeeds();
+    for change in ["rm customer-data", "cd ..; mv app moved && ln -s moved app || { mv moved app; false; }"] {
+        let _ = project.sh(change).fails("[policy: own_files]");
+    }
+    project.sh("ln -s store other && rm other").succeeds();
 }

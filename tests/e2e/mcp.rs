@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::mock::{Mock, NETWORK};
-use crate::support::{Project, Running, assert_has, npm};
+use crate::support::{Project, Running, assert_has, eventually, npm};
 
 const PERMIT_CALLS: &str = "permit (principal, action == Box::Action::\"mcp:call\", resource);\n";
 const NO_WRITES: &str = r#"@id("no_writes") @description("Files are only read.")
@@ -17,6 +17,8 @@ print("starting up", flush=True)
 for line in sys.stdin:
     message = json.loads(line)
     run = message.get("params", {}).get("run")
+    if run == "silence":
+        continue
     if run == "crash":
         sys.exit("crashed")
     result = subprocess.getoutput(run) if run else line
@@ -201,4 +203,23 @@ fn a_forbid_on_its_launch_keeps_a_server_from_starting() {
     let rule = r#"@id("no_echo") forbid (principal, action == Box::Action::"shell:spawn", resource) when { context.input.source == "mcp.echo" };"#;
     wrap(&with_echo_server("", rule), "echo").finish().fails("[policy: no_echo]").exits(126);
     wrap(&with_echo_server("", ""), "echo").finish().succeeds();
+}
+
+#[test]
+fn a_budget_holds_and_a_call_that_waits_for_it_blocks_nothing() {
+    let rule = r#"@id("two") forbid (principal, action == Box::Action::"mcp:call", resource)
+                  when temporal { count_within(1h, Box::Action::"mcp:call"::response{ input.server: "echo" }) >= 2 };"#;
+    let project = with_echo_server("", rule);
+    let session = &mut wrap(&project, "echo");
+    assert!(call(session, "tools/list", json!({}))["result"].is_string());
+    session.send(r#"{"id":7,"method":"tools/call","params":{"name":"a","run":"silence"}}"#);
+    eventually("the first call is in flight", || project.verdicts("mcp:call").len() == 2);
+    session.send(r#"{"id":8,"method":"tools/call","params":{"name":"b"}}"#);
+    assert_eq!(call(session, "ping", json!({}))["id"], 1);
+    let cancellation = r#"{"method":"notifications/cancelled","params":{"requestId":7,"run":"silence"}}"#;
+    assert_eq!(exchange(session, cancellation)["id"], 8);
+    assert_has(
+        call(session, "tools/call", json!({"name": "c"}))["error"]["message"].as_str().unwrap(),
+        "[policy: two]",
+    );
 }

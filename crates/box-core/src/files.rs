@@ -21,7 +21,7 @@ pub struct FileRules {
     labels: Vec<(String, Vec<PathPattern>)>,
     /// Starts of paths that rules name. Scratch and system paths are decided only under these.
     watched: Vec<Vec<u8>>,
-    /// The box's own files, and the links that lead to them or to a grant.
+    /// The box's own files, and the links that lead to them, to a grant or to a label.
     frozen: Vec<PathBuf>,
     /// The paths that the next run will grant, which must not turn into links.
     granted: Vec<PathBuf>,
@@ -60,8 +60,15 @@ impl FileRules {
         let hides_later = view.hidden.iter().any(|path| !path.exists());
 
         let all_grants = config.processes().flat_map(|process| &process.grants);
-        let named: Vec<_> = all_grants.map(|grant| &grant.path).collect();
-        let links = config.own_files.iter().chain(named.iter().copied()).flat_map(|path| &path.links);
+        let named: Vec<_> = all_grants.map(|grant| &grant.path).chain([&config.workspace_trace]).collect();
+        let denials = config.processes().flat_map(|process| process.deny.iter().chain(&process.deny_write));
+        let patterns = config.labels.iter().flat_map(|(_, globs)| globs).chain(denials);
+        let links = config
+            .own_files
+            .iter()
+            .chain(named.iter().copied())
+            .flat_map(|path| &path.links)
+            .chain(patterns.flat_map(|pattern| &pattern.links));
         let own_files = config.own_files.iter().map(|file| file.real.clone());
         let home = view.home.as_os_str().as_bytes();
         let watched = policy.watched_paths().filter(|prefix| !["/", "~", "~/"].contains(prefix));
@@ -82,10 +89,11 @@ impl FileRules {
             labels: config.labels.clone(),
             log_reads: config.log_reads,
             programs: process.programs,
-            credential_reads: process
-                .credential_stores(&view.home)
-                .map(|store| spell(&store, &view.home))
-                .collect(),
+            credential_reads: if *role == Role::Agent {
+                Vec::new()
+            } else {
+                process.credential_stores(&view.home).map(|store| spell(&store, &view.home)).collect()
+            },
             protections: Protections::new(&view, &config.workspace, committed),
             view,
             grants,
@@ -197,9 +205,10 @@ impl FileRules {
     fn is_frozen(&self, operation: FileOperation, path: &Path) -> bool {
         let leads_to = |paths: &[PathBuf]| paths.iter().any(|own| within(own, path));
         match operation {
+            _ if self.frozen.iter().any(|own| within(path, own)) => true,
             FileOperation::Symlink => leads_to(&self.frozen) || leads_to(&self.granted),
             FileOperation::Rename => leads_to(&self.frozen),
-            _ => self.frozen.iter().any(|own| own == path),
+            _ => false,
         }
     }
 

@@ -117,6 +117,15 @@ impl History {
         append().map_err(|fault| HistoryError { path: self.path.clone(), fault })
     }
 
+    /// Removes the event of this time, which stood in for an outcome that is now known.
+    pub fn retract(&mut self, time: i64) -> Result<(), HistoryError> {
+        let retract = |store: &sled::Db| store.remove(key(time)).and_then(|_| store.flush()).map(drop);
+        self.store
+            .as_ref()
+            .map_or(Ok(()), retract)
+            .map_err(|error| HistoryError { path: self.path.clone(), fault: error.into() })
+    }
+
     fn prune(&self, store: &sled::Db, now: i64) -> sled::Result<()> {
         for expired in store.range(key(0)..key(now.saturating_sub(self.reach))).keys() {
             store.remove(expired?)?;

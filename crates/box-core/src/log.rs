@@ -1,16 +1,16 @@
 //! The one ordered event log of a box, which decides each request with its history in view.
 
-use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread::ThreadId;
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::Denial;
 use crate::denial::Cause;
-use crate::event::{Event, Fields, Kind, Outcome, Request, Standing, Value};
+use crate::event::{Action, Event, Fields, Kind, Outcome, Request, Standing, Value};
 use crate::history::{History, HistoryError};
 use crate::policy::{Engine, Matches, Policy};
 use crate::records::{Decision, Records};
@@ -41,8 +41,8 @@ struct State {
     clock: i64,
     /// Set once the history has missed an event. Nothing is permitted after that.
     fault: Option<String>,
-    /// Budgets with a request in flight.
-    busy: HashSet<usize>,
+    /// Each budget with a request in flight, and the thread that is performing it if it is on a file.
+    busy: Vec<(usize, Option<ThreadId>)>,
 }
 
 fn wall_clock() -> i64 {
@@ -59,7 +59,7 @@ impl EventLog {
             history: policy.reach().map(|reach| History::new(history, reach)),
             clock: 0,
             fault: None,
-            busy: HashSet::new(),
+            busy: Vec::new(),
         };
         if state.history.as_ref().is_some_and(|history| !history.is_sound()) {
             state.load_history()?;
@@ -151,16 +151,26 @@ impl Actor {
         let event = self.event(&mut request, Kind::Request);
         let budgets = self.policy().budgets(&event);
         let mut turn = self.turn();
-        let free = turn.wait_for(&budgets);
+        // One rename needs several permits, and must not wait for itself.
+        let holder = (!budgets.is_empty() && event.action.is_file()).then(|| std::thread::current().id());
+        let free = turn.wait_for(&budgets, holder);
         let mut pending = turn.submit_event(event, request);
         if !free {
             pending.matches = Err("an earlier request under the same budget is still unanswered".into());
         }
         let verdict = turn.verdict(&pending);
         let mut permit = turn.settle(pending, verdict)?;
-        turn.state.busy.extend(&budgets);
+        let presumed = turn.presume(&mut permit, &budgets);
+        turn.state.busy.extend(budgets.iter().map(|&budget| (budget, holder)));
         permit.budgets = budgets;
-        Ok(permit)
+        // A permit that is dropped takes the log's lock.
+        drop(turn);
+        match presumed {
+            Ok(()) => Ok(permit),
+            Err(cause) => {
+                Err(Denial { subject: std::mem::take(&mut permit.subject), cause: Cause::Fault(cause) })
+            }
+        }
     }
 
     /// Decides again something that was permitted and is still going on, if the history has grown
@@ -187,13 +197,30 @@ impl Actor {
 }
 
 impl Turn<'_> {
-    fn wait_for(&mut self, budgets: &[usize]) -> bool {
+    fn wait_for(&mut self, budgets: &[usize], holder: Option<ThreadId>) -> bool {
         if budgets.is_empty() {
             return true;
         }
         let deadline = Instant::now() + BUDGET_PATIENCE;
-        let busy = |state: &mut State| budgets.iter().any(|budget| state.busy.contains(budget));
+        let busy = |state: &mut State| {
+            state
+                .busy
+                .iter()
+                .any(|(budget, other)| budgets.contains(budget) && (holder.is_none() || *other != holder))
+        };
         !self.actor.0.log.budget_freed.wait_while_until(&mut self.state, busy, deadline).timed_out()
+    }
+
+    /// Stores the response that a budgeted message will count as if the box ends before its reply.
+    fn presume(&mut self, permit: &mut Permit, budgets: &[usize]) -> Result<(), String> {
+        let sent = |event: &&Event| {
+            !budgets.is_empty() && matches!(event.action, Action::HttpRequest | Action::McpCall)
+        };
+        let Some(request) = permit.event.as_ref().filter(sent) else { return Ok(()) };
+        let output = self.actor.policy().presumed_output(budgets, request);
+        let mut response = Event { kind: Kind::Response, output, ..request.clone() };
+        self.stamp(&mut response);
+        self.persist(&response).map(|()| permit.presumed = Some((response.time, response.output)))
     }
 
     /// Gives the event its place after all others. Times are unique and never go backwards.
@@ -292,6 +319,7 @@ impl Turn<'_> {
                 quiet,
                 matches: matches.unwrap_or_default(),
                 budgets: Vec::new(),
+                presumed: None,
             }),
             Err(cause) => {
                 let denial = Denial { subject, cause };
@@ -320,12 +348,19 @@ pub struct Permit {
     quiet: bool,
     matches: Arc<Matches>,
     budgets: Vec<usize>,
+    /// The time and output of the response that stands in the history until the real one.
+    presumed: Option<(i64, Fields)>,
 }
 
 impl Permit {
     /// Whether a rule that permitted this tests for the very host, with no wildcard.
     pub fn names_host(&self, host: &str) -> bool {
         self.matches.permits.iter().any(|&rule| self.actor.policy().names_host(rule, host))
+    }
+
+    /// Whether other requests wait for this one's outcome.
+    pub fn is_budgeted(&self) -> bool {
+        !self.budgets.is_empty()
     }
 
     /// Logs how the action ended. On an error its result must be withheld from the sandbox.
@@ -336,7 +371,7 @@ impl Permit {
         })
     }
 
-    /// Gives the permit up, for an action that has no outcome of its own.
+    /// Gives the permit up, for an action that has no outcome of its own, and so no budget.
     pub fn release(mut self) {
         self.event = None;
     }
@@ -344,13 +379,21 @@ impl Permit {
     fn log(&mut self, outcome: Outcome) -> Result<(), String> {
         let Some(mut event) = self.event.take() else { return Ok(()) };
         let (kind, output) = outcome.event(event.action);
-        event.output = output;
+        event.output = match (outcome, &self.presumed) {
+            (Outcome::Happened, Some((_, presumed))) => presumed.clone(),
+            _ => output,
+        };
         let mut turn = self.actor.turn();
-        if !self.budgets.is_empty() {
-            turn.state.busy.retain(|budget| !self.budgets.contains(budget));
+        for budget in &self.budgets {
+            if let Some(index) = turn.state.busy.iter().position(|(own, _)| own == budget) {
+                turn.state.busy.swap_remove(index);
+            }
             self.actor.0.log.budget_freed.notify_all();
         }
         turn.append(&mut event, kind)?;
+        if let (Some((time, _)), Some(history)) = (&self.presumed, &mut turn.state.history) {
+            history.retract(*time).map_err(|error| error.to_string())?;
+        }
         // A file's permit stands for its response, which halves the records of a build.
         if self.quiet || (event.action.is_file() && kind == Kind::Response) {
             return Ok(());

@@ -14,7 +14,7 @@ pub const SYSTEM_TREES: &[&str] =
 pub const BOX_MOUNT: &str = "/run/box";
 
 /// Below the home directory. They are visible only when named exactly.
-pub(crate) const CREDENTIAL_STORES: &[&str] = &[
+const CREDENTIAL_STORES: &[&str] = &[
     ".aws",
     ".azure",
     ".cargo/credentials",
@@ -40,6 +40,14 @@ pub(crate) const CREDENTIAL_STORES: &[&str] = &[
     ".pypirc",
     ".ssh",
 ];
+
+/// Each credential store as it is named and, if links lead elsewhere, where it really is.
+pub(crate) fn credential_stores(home: &Path) -> impl Iterator<Item = (PathBuf, PathBuf)> {
+    CREDENTIAL_STORES.iter().map(move |store| {
+        let (named, top) = (home.join(store), home.join(store.split('/').next().unwrap_or(store)));
+        (named.clone(), if top.symlink_metadata().is_ok() { resolve_existing(&named) } else { named })
+    })
+}
 
 /// The kernel's limit on links in one lookup.
 pub const MAX_LINKS: usize = 40;

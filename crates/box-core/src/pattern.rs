@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use globset::{Glob, GlobBuilder, GlobMatcher};
 
-use crate::paths::{below, expand, resolve_existing};
+use crate::paths::{Link, Traced, below, expand, resolve_existing};
 use crate::source::Mistake;
 
 /// Matches a path, or anything below a directory that matches.
@@ -15,6 +15,8 @@ use crate::source::Mistake;
 pub struct PathPattern {
     /// The literal start, as written and with its links resolved.
     roots: Vec<PathBuf>,
+    /// The links in it. Without them the next run would resolve it differently.
+    pub(crate) links: Vec<Link>,
     rest: Rest,
     /// The pattern read as a plain path, since a directory may really be called `[id]`.
     verbatim: Vec<PathBuf>,
@@ -49,16 +51,21 @@ impl PathPattern {
                 Rest::Glob(glob, OnceLock::new())
             }
         };
-        let mut roots = Vec::new();
+        let (mut roots, mut links) = (Vec::new(), Vec::new());
         for base in bases {
             let written = expand(literal, base, home);
-            roots.push(resolve_existing(&written));
+            let traced = Traced::partial(&written);
+            links.extend(traced.links);
+            roots.push(traced.real);
             roots.push(written);
         }
         roots.sort();
         roots.dedup();
-        let verbatim = bases.iter().map(|base| resolve_existing(&expand(text, base, home)));
-        Ok(Self { roots, rest, verbatim: verbatim.filter(|_| text.contains(['[', '{'])).collect() })
+        let verbatim = bases
+            .iter()
+            .filter(|_| text.contains(['[', '{']))
+            .map(|base| resolve_existing(&expand(text, base, home)));
+        Ok(Self { roots, links, rest, verbatim: verbatim.collect() })
     }
 
     pub fn may_match_within(&self, tree: &Path) -> bool {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Grant, Process, Right, Role};
-use crate::paths::{CREDENTIAL_STORES, Link, Traced, expand, is_system, too_broad, within};
+use crate::paths::{Link, Traced, credential_stores, expand, is_system, too_broad, within};
 use crate::policy::{NamedPath, Policy};
 
 /// A host file or tree, shown at its own path.
@@ -42,7 +42,7 @@ impl View {
         program: Option<&Traced>,
     ) -> (Self, Vec<Grant>) {
         let home = &config.home.real;
-        let stores: Vec<_> = CREDENTIAL_STORES.iter().map(|store| home.join(store)).collect();
+        let stores: Vec<_> = credential_stores(home).map(|(_, real)| real).collect();
         let mut grants = process.grants.clone();
         if let Some(program) = program.filter(|program| !is_system(&program.real)) {
             // A link that a sandbox could have planted must not decide what becomes visible.
@@ -149,8 +149,8 @@ fn named_mount(named: &NamedPath, config: &Config) -> Option<Mount> {
     } else {
         !named.prefix.ends_with('/') && !path.exists()
     };
-    let in_store = CREDENTIAL_STORES.iter().any(|store| within(&path, home.join(store)));
-    let path = if needs_directory && !in_store { path.parent()?.to_owned() } else { path };
+    let in_store = || credential_stores(home).any(|(_, real)| within(&path, real));
+    let path = if needs_directory && !in_store() { path.parent()?.to_owned() } else { path };
     showable(&path).then_some(Mount { path, writable: named.changes })
 }
 

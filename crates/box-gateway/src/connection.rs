@@ -12,7 +12,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
@@ -20,9 +20,12 @@ use tokio_rustls::LazyConfigAcceptor;
 use crate::Gateway;
 use crate::body::Body;
 use crate::directory::Destination;
+use crate::refusal::Refusal;
 
 /// For the TLS handshake, for a request's head, and between requests.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a refused client has to show that it speaks HTTP.
+const REFUSED_PATIENCE: Duration = Duration::from_secs(3);
 const TLS_HANDSHAKE: u8 = 0x16;
 
 pub(crate) struct Connection {
@@ -51,7 +54,7 @@ impl Gateway {
     }
 }
 
-async fn accept(gateway: Arc<Gateway>, stream: TcpStream) -> io::Result<()> {
+async fn accept(gateway: Arc<Gateway>, mut stream: TcpStream) -> io::Result<()> {
     let to = gateway.directory.destination(stream.local_addr()?.ip()).ok_or(io::ErrorKind::NotFound)?;
     stream.set_nodelay(true)?;
     let admitted = gateway.actor.decide(gateway.connect_request(&to)).map(|permit| {
@@ -60,9 +63,22 @@ async fn accept(gateway: Arc<Gateway>, stream: TcpStream) -> io::Result<()> {
         permit.release();
         named
     });
-    let mut first = [0];
-    timeout(PATIENCE, stream.peek(&mut first)).await??;
-    let encrypted = first == [TLS_HANDSHAKE];
+    let mut first = [0; 8];
+    let patience = if admitted.is_ok() { PATIENCE } else { REFUSED_PATIENCE };
+    let length = timeout(patience, stream.peek(&mut first)).await.unwrap_or(Ok(0))?;
+    let encrypted = first[0] == TLS_HANDSHAKE;
+    let mut method = first[..length].iter().take_while(|&&byte| byte != b' ');
+    if !encrypted && (length == 0 || !method.all(u8::is_ascii_alphabetic)) {
+        // Many clients of other protocols show their user a line that they do not understand.
+        let refusal = admitted
+            .map_or_else(Refusal::Connection, |_| Refusal::Unimplemented("a protocol other than HTTP"));
+        stream.write_all(format!("{refusal}\r\n").as_bytes()).await?;
+        stream.shutdown().await?;
+        // Closing with input unread would reset the connection, and the line could be lost.
+        return timeout(REFUSED_PATIENCE, tokio::io::copy(&mut stream, &mut tokio::io::sink()))
+            .await?
+            .map(drop);
+    }
     let mut connection = Connection {
         gateway,
         to,

@@ -65,14 +65,11 @@ impl Connection {
         let length = body.as_ref().and_then(|body| body.size_hint().exact());
         let request = self.prepare(&mut head, length)?;
 
-        if !actor.may_wait(&request) {
-            let permit = actor.decide(request.clone()).map_err(Refusal::Request)?;
+        let permit = self.gateway.decide(request.clone()).await.map_err(Refusal::Request)?;
+        if !permit.is_budgeted() {
             return self.forward(head, body.take(), request, permit).await;
         }
-        let (actor, asked) = (actor.clone(), request.clone());
-        let decided = tokio::task::spawn_blocking(move || actor.decide(asked));
-        let permit = decided.await.map_err(|_| Refusal::Stopping)?.map_err(Refusal::Request)?;
-        // The status is what a budget counts, so hanging up early must not hide it.
+        // Unseen, its reply would count as spent whatever it was, so it outlives its client.
         let (mut answer, answered) = oneshot::channel();
         let body = body.take();
         tokio::spawn(async move {

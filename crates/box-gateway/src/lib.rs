@@ -22,9 +22,9 @@ use std::net::{SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::Duration;
 
-use box_core::Actor;
 use box_core::config::Caller;
 use box_core::host::Network;
+use box_core::{Actor, Denial, Permit, Request};
 use tokio::net::{TcpListener, UdpSocket};
 use tokio::task::JoinSet;
 
@@ -78,6 +78,17 @@ impl Gateway {
     /// The address in the sandbox at which a connection meant for `destination` is taken.
     pub fn steer(&self, destination: SocketAddr) -> SocketAddrV4 {
         self.directory.steer(destination)
+    }
+
+    /// A decision that has to wait for another request must not hold up the thread that serves that one.
+    async fn decide(&self, request: Request) -> Result<Permit, Denial> {
+        if self.actor.may_wait(&request) {
+            let actor = self.actor.clone();
+            return tokio::task::spawn_blocking(move || actor.decide(request))
+                .await
+                .expect("the runtime lives as long as the process");
+        }
+        self.actor.decide(request)
     }
 
     /// Serves the two sockets in the sandbox's network until the future is dropped.

@@ -129,7 +129,7 @@ impl Gateway {
             };
             let standing = refusal.map_or_else(|| self.network.standing(host, *port), Standing::Refused);
             let request = Request::connect(host, *port, &floor::spellings(address)).with_standing(standing);
-            let permit = self.actor.decide(request).map_err(Refusal::Connection)?;
+            let permit = self.decide(request).await.map_err(Refusal::Connection)?;
             let connected = patiently(TcpStream::connect((address, *port))).await;
             let outcome = if connected.is_ok() { Outcome::Happened } else { Outcome::Failed };
             permit.finish(outcome).map_err(Refusal::Connection)?;

@@ -10,6 +10,10 @@ use serde_json::value::RawValue;
 /// JavaScript would round a larger id, and its reply would then match no request.
 const MAX_ID: i64 = (1 << 53) - 1;
 
+/// The methods that act on one thing: each with the parameter that names it, and the policy's field.
+pub(crate) const ITEM_METHODS: [(&str, &str, &str); 3] =
+    [("tools/call", "name", "tool"), ("prompts/get", "name", "prompt"), ("resources/read", "uri", "uri")];
+
 #[derive(Debug, PartialEq)]
 pub(crate) enum Message {
     /// It has no id if it is a notification.
@@ -118,16 +122,16 @@ impl Message {
                 };
             };
             let parameters = || members.required::<Members>("params");
-            let item = match method.as_str() {
-                "tools/call" => Some(("tool", parameters()?.required("name")?)),
-                "prompts/get" => Some(("prompt", parameters()?.required("name")?)),
-                "resources/read" => Some(("uri", parameters()?.required("uri")?)),
-                "notifications/cancelled" if id.is_none() => match parameters()?.id("requestId")? {
-                    Some(cancelled) => return Ok(Self::Cancellation(cancelled)),
-                    None => None,
-                },
-                _ => None,
-            };
+            if method == "notifications/cancelled"
+                && id.is_none()
+                && let Some(cancelled) = parameters()?.id("requestId")?
+            {
+                return Ok(Self::Cancellation(cancelled));
+            }
+            let item = ITEM_METHODS.iter().find(|(own, ..)| *own == method);
+            let item = item
+                .map(|(_, parameter, field)| Ok((*field, parameters()?.required(parameter)?)))
+                .transpose()?;
             Ok(Self::Call { id: id.clone(), method, item })
         };
         read().map_err(|fault| (fault, id))

@@ -49,6 +49,8 @@ pub struct Config {
     pub box_dir: PathBuf,
     pub home: Traced,
     pub workspace: PathBuf,
+    /// The way to it, which decides which box this is.
+    pub(crate) workspace_trace: Traced,
     pub agent: Process,
     pub tools: BTreeMap<String, Process>,
     pub mcp: BTreeMap<String, Process>,
@@ -57,7 +59,7 @@ pub struct Config {
     network: Network,
     pub(crate) labels: Vec<(String, Vec<PathPattern>)>,
     pub(crate) log_reads: bool,
-    /// The configuration, the policy and the tools' programs, which no sandbox may change.
+    /// The configuration, the policy, the tools' programs and the trust store, which no sandbox may change.
     pub(crate) own_files: Vec<Traced>,
     /// The directories of this box and of all others, which no sandbox may see.
     pub(crate) state: Vec<PathBuf>,
@@ -150,9 +152,9 @@ impl Loader<'_> {
         document: &raw::Document,
         workspace: &Path,
     ) -> Result<Vec<(String, Vec<PathPattern>)>, LoadError> {
-        // A run started in a subdirectory moves the default workspace, and must not shed its labels.
+        // The default workspace moves with where `box` is started, which must not shed the labels.
         let mut bases = vec![workspace];
-        if document.agent.workspace.is_none() && workspace != self.base && within(workspace, self.base) {
+        if document.agent.workspace.is_none() && workspace != self.base {
             bases.push(self.base);
         }
         let label = |(name, globs): (&raw::Text, &Vec<raw::Text>)| {
@@ -266,6 +268,20 @@ impl Config {
             let mcp = loader.servers(&document.mcp, &state)?;
             let tools = loader.tools(&document.tool, &state, &mut notices)?;
             own_files.extend(tools.values().filter_map(|tool| Some(tool.program.clone()?.1)));
+            let trusted = ["SSL_CERT_FILE", "SSL_CERT_DIR"]
+                .into_iter()
+                .filter_map(|name| caller.var(name))
+                .flat_map(std::env::split_paths);
+            own_files.extend(
+                trusted
+                    .filter(|path| !path.as_os_str().is_empty())
+                    .map(|path| Traced::partial(&caller.cwd.join(path))),
+            );
+            let written = document
+                .agent
+                .workspace
+                .as_ref()
+                .map_or(workspace.clone(), |text| loader.path(text.get_ref()));
             let mut users = vec!["agent".to_owned()];
             users.extend(document.tool.keys().map(|name| format!("tool.{}", name.get_ref())));
             users.extend(mcp.keys().map(|name| format!("mcp.{name}")));
@@ -276,6 +292,7 @@ impl Config {
                 network: loader.network(&document.network)?,
                 labels: loader.labels(&document, &workspace)?,
                 log_reads: document.log.reads,
+                workspace_trace: Traced::partial(&written),
                 box_dir,
                 workspace,
                 tools,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Loader, raw};
 use crate::host::HostPattern;
-use crate::paths::{CREDENTIAL_STORES, Traced, expand, too_broad, within};
+use crate::paths::{Traced, credential_stores, expand, too_broad, within};
 use crate::pattern::PathPattern;
 use crate::source::Mistake;
 use crate::{FileOperation, LoadError};
@@ -83,14 +83,8 @@ impl Process {
 
     /// The credential stores that its grants name, or name something in.
     pub(crate) fn credential_stores(&self, home: &Path) -> impl Iterator<Item = PathBuf> {
-        let named = |store: &PathBuf| {
-            let mut spellings = self
-                .grants
-                .iter()
-                .flat_map(|grant| grant.path.links.iter().map(|link| &link.path).chain([&grant.path.real]));
-            spellings.any(|path| within(path, store))
-        };
-        CREDENTIAL_STORES.iter().map(move |store| home.join(store)).filter(named)
+        let named = |real: &Path| self.grants.iter().any(|grant| within(&grant.path.real, real));
+        credential_stores(home).filter(move |(_, real)| named(real)).map(|(name, _)| name)
     }
 }
 

@@ -6,10 +6,12 @@ use super::Rule;
 use super::leaf::Leaf;
 use super::shape::{Read, Test};
 use crate::event::{Action, FileOperation};
-use crate::paths::{spell, within};
+use crate::paths::{expand, resolve_existing, spell, within};
 use crate::source::Mistake;
 
 const MEDIATED_READS: [FileOperation; 2] = [FileOperation::ReadContent, FileOperation::Enumerate];
+
+const HTTP_METHODS: [&str; 7] = ["DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT"];
 
 fn unmediated() -> Mistake {
     Mistake::new(
@@ -49,7 +51,41 @@ pub(super) fn rule(rule: &Rule, home: &Path) -> Result<(), Mistake> {
             mistake = spelling(test, on_files, home);
         }
     });
-    mistake
+    mistake?;
+    // A permit that cannot match only denies. A rule for several hosts may list both spellings.
+    for field in ["path", "program_path", "cwd"]
+        .into_iter()
+        .filter(|&field| rule.forbids() && (on_files || field != "path"))
+    {
+        let tests = rule.shape.positive_tests(field);
+        for test in &tests {
+            if let Some(real) =
+                through_link(test, home).filter(|real| !tests.iter().any(|other| other.prefix() == real))
+            {
+                let cause = format!(
+                    "\"{}\" can never match: it leads through a link, and rules see true paths",
+                    test.prefix()
+                );
+                return Err(Mistake::new(cause, format!("write \"{real}\"")));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The true spelling of a test's literal start, if that is another.
+fn through_link(test: &Test, home: &Path) -> Option<String> {
+    let prefix = test.prefix();
+    let (whole, begun) = prefix.split_at(if test.is_exact() { prefix.len() } else { prefix.rfind('/')? });
+    let path = expand(whole, Path::new("/"), home);
+    // A link itself can be deleted or moved, so for an exact file path only its directory counts.
+    let real = match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) if test.is_exact() && test.field == "path" => {
+            resolve_existing(parent).join(name)
+        }
+        _ => resolve_existing(&path),
+    };
+    (real != path && !within(&path, "/proc")).then(|| spell(&real, home) + begun)
 }
 
 pub(super) fn leaf(leaf: &Leaf, home: &Path) -> Result<(), Mistake> {
@@ -77,13 +113,30 @@ fn spelling(test: &Test, on_files: bool, home: &Path) -> Result<(), Mistake> {
     };
     let instead = |text: &str| format!("write \"{text}\"");
     match test.field.as_str() {
+        "path" if !written.starts_with(['/', '~', '*']) && !on_files => {
+            never("paths start with a slash", instead(&format!("/{written}")))
+        }
         "path" if !on_files => Ok(()),
+        "program" if written.contains('/') => {
+            never("`program` is a base name", "test `program_path` instead".into())
+        }
+        "method"
+            if HTTP_METHODS.contains(&written.to_ascii_uppercase().as_str())
+                && !HTTP_METHODS.contains(&written.as_str()) =>
+        {
+            never("HTTP methods are in capitals", instead(&written.to_ascii_uppercase()))
+        }
+        "host" if written.contains('/') || written.matches(':').count() == 1 && test.is_exact() => {
+            never("a host has no scheme, port or path", "test `port` and `path` separately".into())
+        }
         "path" | "program_path" | "cwd" => {
             if within(Path::new(test.prefix()), home) {
                 let spelled = spell(Path::new(&written), home);
                 never("paths in the home directory start with `~`", instead(&spelled))
             } else if written.len() > 1 && written.ends_with('/') {
                 never("paths have no trailing slash", instead(written.trim_end_matches('/')))
+            } else if ["//", "/./", "/../"].iter().any(|part| written.contains(part)) {
+                never("paths have no empty, `.` or `..` part", "write the plain path".into())
             } else if !written.starts_with(['/', '~', '*']) {
                 never("paths are absolute", "start it with `/`, `~/` or `*/`".into())
             } else {

@@ -37,7 +37,7 @@ impl Sought {
     }
 
     /// False only if an event of this kind, with this event's input, cannot match.
-    fn may_match_input(&self, event: &Event, kind: Kind) -> bool {
+    pub fn may_match_input(&self, event: &Event, kind: Kind) -> bool {
         self.action == Some(event.action)
             && self.kind == kind.name()
             && self.literals.iter().all(|(name, literal)| {
@@ -58,8 +58,6 @@ pub(super) struct Leaf {
     pub sought: Vec<Sought>,
     /// Whether events that match nothing in [`Self::sought`] leave its value unchanged.
     pub selective: bool,
-    /// Whether it counts or sums.
-    pub aggregates: bool,
     /// In seconds. Nested windows add up.
     pub reach: i64,
     /// Every field name that it uses, of past events or of the request.
@@ -73,7 +71,6 @@ impl Leaf {
             rule,
             sought: Vec::new(),
             selective: true,
-            aggregates: false,
             reach: 0,
             fields: Vec::new(),
         };
@@ -129,7 +126,6 @@ impl Leaf {
         }
         term.for_each_operand_agg(&mut |aggregate| match &aggregate.kind {
             AggExprKind::Sum { body, .. } | AggExprKind::Count { body, .. } => {
-                self.aggregates = true;
                 self.study(body, reach);
             }
             AggExprKind::Call(_) => self.selective = false,

@@ -21,7 +21,7 @@ use self::leaf::Leaf;
 use self::shape::{Read, Shape};
 pub(crate) use self::slice::Matches;
 use crate::Reason;
-use crate::event::{Action, Event, FileOperation, Kind};
+use crate::event::{Action, Event, Fields, FileOperation, Kind};
 
 /// The stack that a thread needs to load or evaluate the deepest policy that is accepted.
 pub const STACK_BYTES: usize = 32 << 20;
@@ -110,15 +110,30 @@ impl Policy {
         self.leaves_deciding(action).next().is_some()
     }
 
-    /// The budgets that both decide this request and will count its response.
+    /// The blocks that both decide this request and look for its response. Two such requests at
+    /// once would each be decided without the other.
     pub(crate) fn budgets(&self, request: &Event) -> Vec<usize> {
-        if !matches!(request.action, Action::HttpRequest | Action::McpCall) {
-            return Vec::new();
-        }
-        let counts = |leaf: &Leaf| {
-            leaf.aggregates && leaf.seeks(request, Kind::Response) && self.consults(leaf, request)
+        // A program's response comes at its exit, which its own children cannot wait for.
+        let responds = match request.action {
+            Action::ShellExec | Action::ShellSpawn => false,
+            Action::NetConnect => request.input.get("ip").is_some(),
+            Action::McpCall => ["tool", "prompt", "uri"].iter().any(|item| request.input.get(item).is_some()),
+            _ => true,
         };
-        self.leaves_deciding(request.action).filter(|&index| counts(&self.leaves[index])).collect()
+        let counts =
+            |leaf: &Leaf| responds && leaf.seeks(request, Kind::Response) && self.consults(leaf, request);
+        (0..self.leaves.len()).filter(|&index| counts(&self.leaves[index])).collect()
+    }
+
+    /// The output to assume for a request whose reply is never seen, so that it counts as spent.
+    pub(crate) fn presumed_output(&self, budgets: &[usize], request: &Event) -> Fields {
+        let sought = budgets.iter().flat_map(|&index| &self.leaves[index].sought);
+        let mut literals = sought
+            .filter(|sought| sought.may_match_input(request, Kind::Response))
+            .flat_map(|sought| &sought.literals);
+        Fields::new(
+            literals.find(|(name, _)| name == "output.status").map(|(_, status)| ("status", status.clone())),
+        )
     }
 
     /// For an action that is under way: sets aside the rules that its own events can have turned
