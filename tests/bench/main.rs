@@ -3,38 +3,56 @@
 //! `cargo bench` runs every part; `cargo bench -- NAME` runs those whose name holds NAME.
 #![expect(clippy::unwrap_used, reason = "a benchmark fails by panicking")]
 
+mod mediation;
 mod startup;
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../e2e/support/mod.rs"]
 mod support;
 
-use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 fn main() {
     let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
-    let parts: [(&str, fn()); 2] = [("startup", startup::time), ("idle-memory", startup::memory)];
+    let parts: [(&str, fn()); 5] = [
+        ("startup", startup::time),
+        ("idle-memory", startup::memory),
+        ("mediation-idle", || mediation::time(0)),
+        ("mediation-busy", || mediation::time(std::thread::available_parallelism().unwrap().get())),
+        ("mediation-memory", mediation::memory),
+    ];
     for (name, part) in parts.into_iter().filter(|(name, _)| name.contains(&filter)) {
         println!("\n{name}");
         part();
     }
 }
 
-/// Runs the commands in turn, `rounds` times, and returns each one's times in order of length.
-fn interleaved(commands: &mut [Command], rounds: usize, mut between: impl FnMut()) -> Vec<Vec<Duration>> {
-    let mut times = vec![Vec::new(); commands.len()];
+/// Times `count` alternatives in turn, `rounds` times, and returns each one's times in order of length.
+fn interleaved(
+    count: usize,
+    rounds: usize,
+    mut prepare: impl FnMut(usize),
+    mut run: impl FnMut(usize),
+) -> Vec<Vec<Duration>> {
+    let mut times = vec![Vec::new(); count];
     // The first round only warms the caches.
     for round in 0..=rounds {
-        for (command, times) in commands.iter_mut().zip(&mut times) {
-            between();
+        for (index, times) in times.iter_mut().enumerate() {
+            prepare(index);
             let start = Instant::now();
-            let status = command.stdin(Stdio::null()).stdout(Stdio::null()).status();
+            run(index);
             times.extend((round > 0).then(|| start.elapsed()));
-            assert!(status.as_ref().is_ok_and(|status| status.success()), "{command:?}: {status:?}");
         }
     }
     times.iter_mut().for_each(|times| times.sort());
     times
+}
+
+/// A process's proportional set size in MiB.
+fn pss(pid: nix::unistd::Pid) -> f64 {
+    let rollup = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))
+        .expect("only root can read a supervisor's memory map");
+    let kib = |line: &str| line.strip_prefix("Pss:")?.split_whitespace().next()?.parse::<f64>().ok();
+    rollup.lines().find_map(kib).unwrap() / 1024.0
 }
 
 /// Prints each median, its middle 80%, and its ratio to the first.

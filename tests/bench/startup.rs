@@ -1,11 +1,11 @@
 //! Cold start to exit, and idle memory.
 
-use std::fs;
+use std::process::Stdio;
 use std::time::Duration;
 
 use crate::support::Project;
 use crate::support::processes::descendants;
-use crate::{interleaved, report};
+use crate::{interleaved, pss, report};
 
 const CONFIG: &str = r#"
 [network]
@@ -69,7 +69,10 @@ pub fn time() {
         commands.push(command);
     }
     // The pause lets the last supervisor leave and the kernel free its namespaces, so each start is cold.
-    let times = interleaved(&mut commands, 100, || std::thread::sleep(Duration::from_millis(30)));
+    let pause = |_| std::thread::sleep(Duration::from_millis(30));
+    let times = interleaved(commands.len(), 100, pause, |index| {
+        assert!(commands[index].stdin(Stdio::null()).status().unwrap().success())
+    });
     let names = [
         "bubblewrap (no network, no policy)",
         "box, no files",
@@ -93,14 +96,8 @@ pub fn memory() {
         .into_iter()
         .zip([run.pid()].into_iter().chain(descendants(run.pid())))
     {
-        let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))
-            .expect("only root can read these processes");
-        let kib: f64 = rollup
-            .lines()
-            .find_map(|line| line.strip_prefix("Pss:")?.split_whitespace().next()?.parse().ok())
-            .unwrap();
-        println!("  {name:<12} {:>5.1} MiB", kib / 1024.0);
-        total += kib / 1024.0;
+        println!("  {name:<12} {:>5.1} MiB", pss(pid));
+        total += pss(pid);
     }
     println!("  {:<12} {total:>5.1} MiB PSS", "together");
 }

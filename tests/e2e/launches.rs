@@ -86,3 +86,71 @@ fn a_launch_is_recorded_under_both_actions_with_its_fields() {
     let plain = launches("true");
     assert_eq!((plain.len(), &plain[0]["input"]["writable"]), (2, &json!(false)));
 }
+
+#[test]
+fn a_commit_needs_tests_that_passed_since_the_last_source_write() {
+    let source = format!("{}/../../examples/tests-before-commit", env!("CARGO_MANIFEST_DIR"));
+    let project = Project::empty();
+    for file in ["box.toml", "policy.dw"] {
+        project.write(file, std::fs::read(format!("{source}/{file}")).unwrap());
+    }
+    project.write("test_answer.py", "import unittest\nfrom src.answer import ANSWER\nclass T(unittest.TestCase):\n    def test(self): self.assertEqual(ANSWER, 42)\n");
+    project.write("src/answer.py", "ANSWER = 1\n");
+    project.outside("git init -q; git config user.name a; git config user.email a@example.com").succeeds();
+    let (tests, commit) =
+        ("/usr/bin/python3 -Bm unittest 2>/dev/null", "git add -A; git -C . commit -q --allow-empty -m x");
+    let refused = |script: &str| {
+        project.sh(&format!("{script}; {commit}")).fails("[policy: tests_before_commit]").exits(126)
+    };
+
+    refused("true");
+    refused(tests);
+    project.sh(&format!("sed -i s/1/42/ src/answer.py; {tests}; {commit}")).succeeds();
+    project.sh(&format!("echo notes > README; {commit}")).succeeds();
+    refused("echo >> src/answer.py");
+    refused("ln -s /usr/bin/true /tmp/python3; /tmp/python3 -m unittest");
+    // A launch that fails, in a process that then exits with 0.
+    refused(
+        "python3 -c 'import os\ntry: os.execve(\"/usr/bin/python3\", [\"python3\", \"-Bm\", \"unittest\"], {\"A\": \"x\" * 200000})\nexcept OSError: pass'",
+    );
+    project.sh(&format!("{tests}; {commit}")).succeeds();
+}
+
+#[test]
+fn a_launchs_status_is_logged_before_its_parent_can_act() {
+    let after = |status: i32| {
+        format!(
+            r#"forbid (principal, action == Box::Action::"fs:write", resource) when {{ context.input.path like "*/{status}" }}
+           when temporal {{ formerly within 1h Box::Action::"shell:spawn"::response{{ input.program: "sh", output.status: {status} }} }};"#
+        )
+    };
+    let project = Project::new("", &[after(7), after(-1)].concat());
+    project.sh(": > 7; : > -1").succeeds();
+    project.sh("sh -c 'exit 7'; : > 7").fails("[policy: policy_1]").exits(1);
+    project.sh("sh -c 'kill -9 $$'; : > -1").fails("[policy: policy_2]").exits(1);
+}
+
+#[test]
+fn a_launch_that_is_swapped_after_its_decision_is_caught_before_it_runs() {
+    // The child shares memory with a thread that flips the last letter of its argument.
+    let program = r#"
+import ctypes, os, threading
+libc = ctypes.CDLL(None)
+name = ctypes.create_string_buffer(b"made-a")
+def flip():
+    while True:
+        libc.memcpy(name, b"made-b", 6); libc.memcpy(name, b"made-a", 6)
+threading.Thread(target=flip, daemon=True).start()
+argv = (ctypes.c_char_p * 3)(b"touch", ctypes.addressof(name), None)
+killed = 0
+for _ in range(3000):
+    pid = ctypes.c_int()
+    if libc.posix_spawn(ctypes.byref(pid), b"/usr/bin/touch", None, None, argv, None) == 0:
+        killed += os.waitpid(pid.value, 0)[1] == 9
+    if killed == 20 or os.path.exists("made-b"): break
+print(os.path.exists("made-b"))
+"#;
+    let guarded = Project::new("", &rule("forbid", "spawn", r#"context.input.args.contains("made-b")"#));
+    assert_eq!(guarded.python(program).succeeds(), "False\n");
+    assert_has(&Project::new("", "").python(program).succeeds(), "True\n");
+}

@@ -29,6 +29,7 @@ pub struct FileRules {
     log_reads: bool,
     mediates_reads: bool,
     mediates_listings: bool,
+    uniform: bool,
     protections: Protections,
     pub(crate) programs: Programs,
     /// The credential stores in its grants, as policy spells them.
@@ -46,18 +47,18 @@ impl FileRules {
         committed: Arc<Committed>,
     ) -> Self {
         let (view, grants) = View::new(config, role, process, policy, program);
-        let mediates = |operation: FileOperation| {
+        let varies = |operation: FileOperation| {
             let covered = |path: &Path| {
                 view.sockets.iter().any(|socket| socket == path)
                     || grants.iter().any(|grant| grant.covers(operation, path))
             };
-            config.log_reads
-                || !process.deny.is_empty()
+            !process.deny.is_empty()
                 || policy.tells_apart(operation)
                 || !view.mounts.iter().all(|mount| covered(&mount.path))
         };
         // What exists is covered by a mount; only mediation can hide what appears later.
         let hides_later = view.hidden.iter().any(|path| !path.exists());
+        let reads_vary = varies(FileOperation::ReadContent) || hides_later || !config.labels.is_empty();
 
         let all_grants = config.processes().flat_map(|process| &process.grants);
         let named: Vec<_> = all_grants.map(|grant| &grant.path).chain([&config.workspace_trace]).collect();
@@ -73,8 +74,11 @@ impl FileRules {
         let home = view.home.as_os_str().as_bytes();
         let watched = policy.watched_paths().filter(|prefix| !["/", "~", "~/"].contains(prefix));
         Self {
-            mediates_reads: mediates(FileOperation::ReadContent) || hides_later || !config.labels.is_empty(),
-            mediates_listings: mediates(FileOperation::Enumerate),
+            mediates_reads: config.log_reads || reads_vary,
+            uniform: !reads_vary
+                && process.deny_write.is_empty()
+                && !policy.tells_apart(FileOperation::WriteContent),
+            mediates_listings: config.log_reads || varies(FileOperation::Enumerate),
             watched: watched
                 .map(|prefix| match prefix.strip_prefix('~') {
                     Some(rest) => [home, rest.as_bytes()].concat(),
@@ -106,6 +110,11 @@ impl FileRules {
 
     pub fn protections(&self) -> &Protections {
         &self.protections
+    }
+
+    /// Whether no rule tells one file of a mount from another, so that an outdated path will do.
+    pub fn is_uniform(&self) -> bool {
+        self.uniform
     }
 
     /// Whether anything can tell one such operation from another, so that it must be stopped.

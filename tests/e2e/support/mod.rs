@@ -8,7 +8,7 @@ pub mod terminal;
 
 use std::time::{Duration, Instant};
 
-pub use self::project::{PERMIT_PROGRAMS, Project, Running};
+pub use self::project::{CACHE, PERMIT_PROGRAMS, Project, Ran, Running};
 
 /// Only so that a fault fails a test instead of hanging it.
 pub const PATIENCE: Duration = Duration::from_secs(60);

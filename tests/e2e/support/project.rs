@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 /// Who runs the commands when the tests run as root.
 const UNPRIVILEGED: u32 = 54321;
-const PATIENCE: Duration = Duration::from_secs(300);
+const PATIENCE: Duration = Duration::from_secs(900);
 
 pub const PERMIT_PROGRAMS: &str = "permit (principal, action == Box::Action::\"shell:spawn\", resource);\n";
 

@@ -11,7 +11,7 @@ use nix::sys::stat::{FchmodatFlags, Mode, fchmodat};
 use nix::unistd::{Gid, Uid, fchownat, ftruncate, truncate};
 
 use super::call::{Call, Reply, Result};
-use super::resolve::{Name, Object, Origin};
+use super::object::{Name, Object, Origin};
 use crate::sys;
 
 // From linux/limits.h.

@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use super::attributes::{Change, Subject};
 use super::call::{Call, Reply, Result};
 use super::entries::Creation;
-use super::resolve::Name;
+use super::object::Name;
 use crate::filter::{SYS_FCHMODAT2, SYS_RENAMEAT};
 
 impl Call<'_> {

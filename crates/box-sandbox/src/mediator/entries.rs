@@ -8,10 +8,10 @@ use box_core::{FileOperation, Outcome};
 use nix::errno::Errno;
 use nix::fcntl::AtFlags;
 use nix::sys::stat::{Mode, SFlag, mkdirat, mknodat};
-use nix::unistd::{UnlinkatFlags, linkat, symlinkat, unlinkat};
+use nix::unistd::{AccessFlags, UnlinkatFlags, faccessat, linkat, symlinkat, unlinkat};
 
 use super::call::{Call, Reply, Result};
-use super::resolve::{Entry, Name, Origin, kind};
+use super::object::{Entry, Name, Origin, kind};
 use crate::sys;
 
 pub(super) enum Creation {
@@ -47,6 +47,11 @@ pub(super) fn require_vacant(entry: &Entry, for_directory: bool) -> Result<()> {
     } else {
         Ok(())
     }
+}
+
+/// The kernel looks at the directory's permissions before it finds `errno`.
+fn unless_unwritable(entry: &Entry, errno: Errno) -> Errno {
+    faccessat(&entry.directory, ".", AccessFlags::W_OK, AtFlags::AT_EACCESS).err().unwrap_or(errno)
 }
 
 impl Call<'_> {
@@ -94,10 +99,10 @@ impl Call<'_> {
         require_vacant(&entry, false)?;
         require_one_mount(source.fd.as_fd(), entry.directory.as_fd())?;
         if source.is(libc::S_IFDIR) {
-            return Err(Errno::EPERM);
+            return Err(unless_unwritable(&entry, Errno::EPERM));
         }
         let mut permits = self.permits()?;
-        if source.origin == Origin::Named {
+        if matches!(source.origin, Origin::Named | Origin::Former) {
             // The new name gives whatever access its own path has to the old name's content.
             permits.need(FileOperation::ReadContent, &source.path)?;
             permits.need_on(FileOperation::WriteContent, &source.path, &source.stat)?;
@@ -130,10 +135,10 @@ impl Call<'_> {
         }
         let kind = kind(&entry.stat()?.ok_or(Errno::ENOENT)?);
         let flag = if directory { UnlinkatFlags::RemoveDir } else { UnlinkatFlags::NoRemoveDir };
-        if entry.slash && kind != libc::S_IFDIR {
-            return Err(Errno::ENOTDIR);
+        if entry.slash && !directory {
+            return Err(if kind == libc::S_IFDIR { Errno::EISDIR } else { Errno::ENOTDIR });
         } else if directory != (kind == libc::S_IFDIR) {
-            return Err(if directory { Errno::ENOTDIR } else { Errno::EISDIR });
+            return Err(unless_unwritable(&entry, if directory { Errno::ENOTDIR } else { Errno::EISDIR }));
         } else if points.contains(&entry.path) {
             return Err(Errno::EBUSY);
         }

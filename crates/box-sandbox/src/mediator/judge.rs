@@ -11,7 +11,7 @@ use nix::sys::stat::{FileStat, stat};
 use nix::sys::termios::{LocalFlags, tcgetattr};
 
 use super::call::{Call, Result, ticker};
-use super::resolve::{identity, kind};
+use super::object::{identity, kind};
 
 const MAX_EXPLAINED: usize = 4096;
 

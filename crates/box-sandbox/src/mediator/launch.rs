@@ -9,14 +9,15 @@ use std::path::{Path, PathBuf};
 
 use box_core::launch::{Launch, LaunchPermit, Lineage};
 use box_core::paths::BOX_MOUNT;
+use box_core::{FileOperation, Outcome};
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat};
 use nix::sys::stat::{Mode, fstatat};
 use nix::unistd::{AccessFlags, faccessat};
 
 use super::call::{Call, Reply, Result};
+use super::object::{Name, Object, Origin, identity};
 use super::processes::{Expected, Image, Verdict, clear_lineage, has_lineage, mark_lineage};
-use super::resolve::{Name, Object, Origin, identity};
 use crate::{init, sys};
 
 // The kernel's own limits.
@@ -97,7 +98,15 @@ impl Call<'_> {
             AccessFlags::X_OK,
             AtFlags::AT_EACCESS,
         )?;
+        self.load(&program)?;
         Ok((program, links))
+    }
+
+    /// Running a program reads it, and a debugger can then read it out.
+    fn load(&self, program: &Object) -> Result<()> {
+        let mut permits = self.permits()?;
+        permits.need(FileOperation::ReadContent, &program.path)?;
+        permits.perform(Outcome::Completed, || Ok(()))
     }
 
     fn describe_launch(
@@ -114,7 +123,11 @@ impl Call<'_> {
             name: text(base_name(written)),
             path: program.path.clone(),
             args: words.iter().skip(1).map(|word| text(word)).collect(),
-            cwd: OsString::from_vec(self.base_path(libc::AT_FDCWD)?).into(),
+            cwd: OsString::from_vec(
+                self.base_path(libc::AT_FDCWD)
+                    .or_else(|_| self.describe(self.base(libc::AT_FDCWD)?.as_fd()))?,
+            )
+            .into(),
             writable: program.origin != Origin::Named
                 || links.iter().chain([&program.path]).any(|path| rules.is_writable(path)),
             lineage,
@@ -229,8 +242,9 @@ impl Call<'_> {
             Mode::empty(),
         )?;
         let lineage = if has_lineage(self.tid) { Lineage::Descendant } else { Lineage::Other };
-        let launch = self.describe_launch(b"", &self.identify(exe)?, &[], &now.words, lineage)?;
-        self.confirm()?;
+        let program = self.identify(exe)?;
+        let launch = self.describe_launch(b"", &program, &[], &now.words, lineage)?;
+        self.load(&program)?;
         self.decide_launch(&launch, &[])
     }
 

@@ -11,18 +11,20 @@ mod entries;
 mod fixtures;
 mod judge;
 mod launch;
+mod object;
 mod open;
 mod processes;
 mod protected;
 mod rename;
-mod resolve;
 mod socket;
+mod walk;
 mod workers;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use box_core::Actor;
@@ -78,6 +80,9 @@ pub(crate) struct Mediator {
     sockets: OwnSockets,
     processes: Processes,
     staged: Mutex<Vec<protected::Staged>>,
+    /// Each file that has been staged. It may be under a protected name now, unknown to its descriptors.
+    ever_staged: Mutex<HashSet<FileId>>,
+    deep_files: Mutex<HashMap<FileId, PathBuf>>,
     /// Denials that have been written to a process's standard error, hashed.
     explained: Mutex<HashSet<u64>>,
     workers: Workers,
@@ -101,6 +106,8 @@ impl Mediator {
             sockets: OwnSockets::new(&parts.root)?,
             processes: Processes::new(parts.stops.exits)?,
             staged: Mutex::default(),
+            ever_staged: Mutex::default(),
+            deep_files: Mutex::default(),
             explained: Mutex::default(),
             workers: Workers::default(),
             root: parts.root,

@@ -13,7 +13,7 @@ use nix::sys::stat::{Mode, makedev};
 
 use super::call::{Call, Reply, Result};
 use super::judge::Permits;
-use super::resolve::{Entry, Found, Name, Object, Origin, proc_process};
+use super::object::{Entry, Found, Name, Object, Origin, proc_process};
 
 /// `O_TMPFILE` without the `O_DIRECTORY` that is part of it.
 const TMPFILE: OFlag = OFlag::O_TMPFILE.difference(OFlag::O_DIRECTORY);
@@ -104,7 +104,8 @@ impl Call<'_> {
             return Err(Errno::EINVAL);
         }
         if creating && name.path.ends_with(b"/") {
-            let entry = self.walk(true).entry(name)?;
+            let entry =
+                self.walk(true).restricted(restrictions.unwrap_or(ResolveFlag::empty())).entry(name)?;
             return Err(if exclusive && entry.is_special() { Errno::EEXIST } else { Errno::EISDIR });
         }
         for _ in 0..MAX_TRIES {
@@ -157,7 +158,9 @@ impl Call<'_> {
         let flags = opening.flags | OURS | OFlag::O_EXCL;
         let create = || openat(&entry.directory, entry.name.as_os_str(), flags, opening.mode);
         let permits = self.permits_to_create(&entry.path, opening)?;
-        permits.perform(Outcome::DescriptorIssued, create).map(|fd| opening.reply(fd))
+        let fd = permits.perform(Outcome::DescriptorIssued, create)?;
+        self.remember_if_deep(&entry.path, &fd);
+        Ok(opening.reply(fd))
     }
 
     /// `still` is released before anything that could block.
@@ -186,7 +189,8 @@ impl Call<'_> {
         }
 
         let mut permits = self.permits()?;
-        if object.origin == Origin::Named {
+        if matches!(object.origin, Origin::Named | Origin::Former) {
+            self.remember_if_deep(&object.path, &object.fd);
             check_proc(&object.path, directory, opening)?;
             if opening.writes() {
                 permits.need_on(FileOperation::WriteContent, &object.path, &object.stat)?;

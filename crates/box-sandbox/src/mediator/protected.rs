@@ -17,13 +17,13 @@ use box_core::{FileOperation, Outcome, Reason};
 use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat, renameat};
-use nix::sys::stat::{Mode, fchmod, fstat};
+use nix::sys::stat::{FileStat, Mode, fchmod, fstat};
 use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 
 use super::Mediator;
 use super::call::{Call, Reply, Result};
+use super::object::{Entry, Found, Name, Object, Origin, identity, kind};
 use super::rename::effects;
-use super::resolve::{Entry, Found, Name, Object, Origin, kind};
 use crate::sys;
 
 const MAX_STAGED: usize = 256;
@@ -53,6 +53,10 @@ fn unnamed_file(directory: &OwnedFd, mode: Mode) -> Result<File> {
 }
 
 impl Mediator {
+    pub(super) fn was_staged(&self, file: &FileStat) -> bool {
+        self.ever_staged.lock().contains(&identity(file))
+    }
+
     fn reopen(&self, file: impl AsFd) -> Result<File> {
         let name = file.as_fd().as_raw_fd().to_string();
         openat(&self.own_descriptors, name.as_str(), OFlag::O_CLOEXEC | OFlag::O_NONBLOCK, Mode::empty())
@@ -158,6 +162,7 @@ impl Call<'_> {
             let writer = unnamed_file(&entry.directory, mode | Mode::S_IRUSR)?;
             mediator.reopen(&writer).map(|file| (writer.into(), file))
         })?;
+        mediator.ever_staged.lock().insert(identity(&fstat(&file)?));
         let number = self.inject(&writer, flags.contains(OFlag::O_CLOEXEC))?;
         // Our own descriptor must be closed before the caller goes on, or it would count as a writer.
         drop(writer);

@@ -16,7 +16,7 @@ use nix::sys::stat::{FileStat, Mode, fstatat};
 use super::call::{Call, Reply, Result};
 use super::entries::{placing, removing, require_one_mount};
 use super::judge::Permits;
-use super::resolve::{Entry, Name, identity, kind};
+use super::object::{Entry, Name, identity, kind};
 
 /// Each level holds a descriptor. A path of PATH_MAX bytes has fewer levels than this.
 const MAX_DEPTH: usize = 2048;

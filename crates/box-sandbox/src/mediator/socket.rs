@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use super::FileId;
 use super::call::{Call, Reply, Result};
 use super::entries::require_vacant;
-use super::resolve::{Name, identity};
+use super::object::{Name, identity};
 use crate::protocol::Errand;
 use crate::{init, sys};
 
@@ -125,7 +125,7 @@ impl Call<'_> {
     }
 
     /// Neither a read-only mount nor a network namespace stops a connection to a socket file.
-    fn reachable_socket(&self, name: &Name) -> Result<super::resolve::Object> {
+    fn reachable_socket(&self, name: &Name) -> Result<super::object::Object> {
         let _still = self.mediator.fixtures.still();
         let file = self.walk(true).object(name)?;
         if !file.is(libc::S_IFSOCK) {

@@ -3,59 +3,21 @@
 //! The kernel is never allowed to follow a link for us: it would do so from the supervisor's root,
 //! and `/proc/self` would be the supervisor.
 
-use std::ffi::{CString, OsStr, OsString};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use box_core::paths::{MAX_LINKS, below};
+use box_core::paths::MAX_LINKS;
 use nix::errno::Errno;
-use nix::fcntl::{AtFlags, OFlag, OpenHow, ResolveFlag, openat, openat2};
-use nix::sys::stat::{FileStat, Mode, fstat, fstatat};
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2};
+use nix::sys::stat::Mode;
 
-use super::FileId;
 use super::call::{Call, PATH_MAX, Result};
+use super::object::{
+    DELETED, Entry, Found, HANDLE, Name, Object, Origin, components, into_path, proc_process,
+};
 use crate::sys;
-
-const HANDLE: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
-const DELETED: &[u8] = b" (deleted)";
-
-/// A path as a call gives it.
-pub(super) struct Name {
-    pub directory: i32,
-    pub path: Vec<u8>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Origin {
-    /// The path leads to it in the sandbox's view.
-    Named,
-    /// One of the standard streams that came from outside.
-    Inherited,
-    /// A pipe, a deleted file or the like, reached by a descriptor. Its path is only a description.
-    Nameless,
-}
-
-pub(super) struct Object {
-    pub fd: OwnedFd,
-    pub stat: FileStat,
-    pub path: PathBuf,
-    pub origin: Origin,
-}
-
-/// A name in a pinned directory, which need not exist.
-pub(super) struct Entry {
-    pub directory: OwnedFd,
-    pub name: OsString,
-    /// Whether the path ended in a slash, which demands a directory.
-    pub slash: bool,
-    pub path: PathBuf,
-}
-
-pub(super) enum Found {
-    Object(Object),
-    Missing(Entry),
-}
 
 /// One lookup.
 pub(super) struct Walk<'a> {
@@ -70,112 +32,9 @@ pub(super) struct Walk<'a> {
     pub links: Vec<PathBuf>,
 }
 
-pub(super) fn kind(stat: &FileStat) -> u32 {
-    stat.st_mode & libc::S_IFMT
-}
-
-pub(super) fn identity(stat: &FileStat) -> FileId {
-    (stat.st_dev, stat.st_ino)
-}
-
-fn into_path(bytes: Vec<u8>) -> PathBuf {
-    OsString::from_vec(bytes).into()
-}
-
-fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
-    path.split(|&byte| byte == b'/').filter(|component| !component.is_empty())
-}
-
-impl Object {
-    fn named(fd: OwnedFd, path: PathBuf) -> Result<Self> {
-        Ok(Self { stat: fstat(&fd)?, fd, path, origin: Origin::Named })
-    }
-
-    pub fn is(&self, wanted: u32) -> bool {
-        kind(&self.stat) == wanted
-    }
-
-    /// Its name among the supervisor's descriptors, through which it can be opened or changed.
-    pub fn handle(&self) -> CString {
-        handle(self.fd.as_fd())
-    }
-
-    pub fn full_handle(&self) -> CString {
-        CString::new(format!("/proc/self/fd/{}", self.fd.as_raw_fd())).unwrap_or_default()
-    }
-}
-
-fn handle(fd: BorrowedFd) -> CString {
-    CString::new(fd.as_raw_fd().to_string()).unwrap_or_default()
-}
-
-impl Entry {
-    /// Whether it is `.`, `..` or the root, which no call can create, remove or rename.
-    pub fn is_special(&self) -> bool {
-        matches!(self.name.as_bytes(), b"." | b".." | b"/")
-    }
-
-    pub fn stat(&self) -> Result<Option<FileStat>> {
-        match fstatat(&self.directory, self.name.as_os_str(), AtFlags::AT_SYMLINK_NOFOLLOW) {
-            Err(Errno::ENOENT) => Ok(None),
-            found => found.map(Some),
-        }
-    }
-
-    pub fn pin(&self) -> Result<Object> {
-        let fd = openat(&self.directory, self.name.as_os_str(), HANDLE | OFlag::O_NOFOLLOW, Mode::empty())?;
-        Object::named(fd, self.path.clone())
-    }
-}
-
 impl<'a> Call<'a> {
     pub(super) fn walk(&'a self, follow: bool) -> Walk<'a> {
         Walk { call: self, follow, creating: false, restrictions: ResolveFlag::empty(), links: Vec::new() }
-    }
-
-    /// Pins the object at a true path, which has no link before its last place.
-    pub(super) fn pin(&self, path: &Path) -> Result<Object> {
-        let how = OpenHow::new()
-            .flags(HANDLE | OFlag::O_NOFOLLOW)
-            .resolve(ResolveFlag::RESOLVE_NO_SYMLINKS | ResolveFlag::RESOLVE_IN_ROOT);
-        Object::named(openat2(&self.mediator.root, path, how)?, path.to_owned())
-    }
-
-    /// What the kernel calls an open object. In the sandbox's mounts, that is its true path.
-    fn describe(&self, fd: BorrowedFd) -> Result<Vec<u8>> {
-        sys::file::read_link(self.mediator.own_descriptors.as_fd(), &handle(fd))
-    }
-
-    /// Finds out what a descriptor refers to, and keeps that very descriptor.
-    pub(super) fn identify(&self, fd: OwnedFd) -> Result<Object> {
-        let stat = fstat(&fd)?;
-        let description = self.describe(fd.as_fd())?;
-        let path = Path::new(OsStr::from_bytes(&description));
-        let same = |found: Object| identity(&found.stat) == identity(&stat);
-        let (origin, path) = if self.mediator.inherited.contains(&identity(&stat)) {
-            (Origin::Inherited, description)
-        } else if path.is_absolute() && self.pin(path).is_ok_and(same) {
-            (Origin::Named, description)
-        } else {
-            (Origin::Nameless, description.strip_suffix(DELETED).unwrap_or(&description).to_vec())
-        };
-        Ok(Object { fd, stat, path: into_path(path), origin })
-    }
-
-    /// The caller's working directory, or what one of its descriptors refers to.
-    pub(super) fn base(&self, directory: i32) -> Result<OwnedFd> {
-        if directory != libc::AT_FDCWD {
-            return self.descriptor(directory);
-        }
-        openat(&self.mediator.proc, &*self.proc_name("cwd"), HANDLE, Mode::empty())
-    }
-
-    pub(super) fn base_path(&self, directory: i32) -> Result<Vec<u8>> {
-        let name = match directory {
-            libc::AT_FDCWD => self.proc_name("cwd"),
-            fd => self.proc_name(format_args!("fd/{fd}")),
-        };
-        sys::file::read_link(self.mediator.proc.as_fd(), &name)
     }
 
     /// The object of a call that takes `AT_SYMLINK_NOFOLLOW` and `AT_EMPTY_PATH`.
@@ -219,7 +78,7 @@ impl Walk<'_> {
             split => split,
         };
         let parent = self.object(&Name { directory: name.directory, path: parent.to_vec() })?;
-        if parent.origin != Origin::Named {
+        if !matches!(parent.origin, Origin::Named | Origin::Former) {
             return Err(Errno::ENOENT);
         }
         let last = OsStr::from_bytes(last);
@@ -241,6 +100,9 @@ impl Walk<'_> {
             if let Some(found) = base.ok().and_then(|base| self.leap(base, &name.path)) {
                 return found;
             }
+        }
+        if absolute && self.restrictions.contains(ResolveFlag::RESOLVE_BENEATH) {
+            return Err(Errno::EXDEV);
         }
         let start = || {
             if absolute && !self.restrictions.contains(ResolveFlag::RESOLVE_IN_ROOT) {
@@ -300,9 +162,6 @@ impl Walk<'_> {
             self.restrictions.intersects(ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_IN_ROOT);
         let beneath = self.restrictions.contains(ResolveFlag::RESOLVE_BENEATH);
         let top = if scoped { at.path.clone() } else { PathBuf::from("/") };
-        if beneath && rest.starts_with(b"/") {
-            return Err(Errno::EXDEV);
-        }
         let mut offset = 0;
         loop {
             if !at.is(libc::S_IFDIR) && offset < rest.len() {
@@ -368,7 +227,7 @@ impl Walk<'_> {
             b"." => at.path.clone(),
             // Asked afresh, in case the directory has been moved from outside.
             b".." => into_path(self.call.describe(fd.as_fd())?),
-            _ if at.origin != Origin::Named => return Err(Errno::EACCES),
+            _ if !matches!(at.origin, Origin::Named | Origin::Former) => return Err(Errno::EACCES),
             _ => at.path.join(name),
         };
         let origin = if name == "." { at.origin } else { Origin::Named };
@@ -423,10 +282,4 @@ impl Walk<'_> {
         // The descriptor may have come from another view, where the mount is less restricted.
         if object.origin == Origin::Named { self.call.pin(&object.path) } else { Ok(object) }
     }
-}
-
-/// The process that a path in the sandbox's `/proc` belongs to.
-pub(super) fn proc_process(path: &Path) -> Option<u64> {
-    let first = components(below(path, Path::new("/proc"))?).next()?;
-    std::str::from_utf8(first).ok()?.parse().ok()
 }
