@@ -1,7 +1,6 @@
 //! Small text helpers shared by messages, records and identifiers.
 
 use std::borrow::Cow;
-use std::fmt::Write;
 
 use ring::digest::{SHA256, digest};
 use ring::rand::{SecureRandom, SystemRandom};
@@ -36,11 +35,8 @@ pub fn clip(text: &str, limit: usize) -> Cow<'_, str> {
 }
 
 pub(crate) fn hex(bytes: &[u8]) -> String {
-    let mut text = String::with_capacity(bytes.len() * 2);
-    for byte in bytes {
-        let _ = write!(text, "{byte:02x}");
-    }
-    text
+    let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
+    bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect()
 }
 
 pub fn sha256_hex(bytes: &[u8]) -> String {

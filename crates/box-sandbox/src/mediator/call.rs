@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
+use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::sys::signal::{SigEvent, SigevNotify};
 use nix::sys::stat::{Mode, umask};
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
@@ -55,13 +56,16 @@ pub(super) struct Call<'a> {
 }
 
 /// The text of `/proc/TID/status`.
-struct Status(String);
+struct Status(Vec<u8>);
 
 impl Status {
     /// The last value on the named line.
     fn number(&self, name: &str, radix: u32) -> Result<u64> {
-        let line = self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t"));
-        line.and_then(|line| u64::from_str_radix(line.rsplit('\t').next()?, radix).ok()).ok_or(Errno::EACCES)
+        let mut lines = self.0.split(|&byte| byte == b'\n');
+        let values = lines.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":\t"));
+        let last =
+            |values| u64::from_str_radix(std::str::from_utf8(values).ok()?.rsplit('\t').next()?, radix).ok();
+        values.and_then(last).ok_or(Errno::EACCES)
     }
 }
 
@@ -78,28 +82,23 @@ impl<'a> Call<'a> {
         }
     }
 
-    pub fn serve(&self) {
-        let listener = &self.mediator.listener;
-        let fail = |errno: Errno| {
-            listener.respond(
-                self.id,
-                Err(if self.restart.get().is_some() { ERESTARTSYS } else { errno as i32 }),
-                0,
-            )
-        };
+    /// `answering` is called just before the caller goes on, which it may do before this returns.
+    pub fn serve(&self, answering: impl FnOnce()) {
         self.mediator.install_staged(Some(self));
-        // An answer fails only when the caller has been killed.
-        let _ = match self.check_launch().and_then(|()| self.dispatch()) {
-            Ok(Reply::Done) => listener.respond(self.id, Ok(0), 0),
-            Ok(Reply::Injected(fd)) => listener.respond(self.id, Ok(fd), 0),
-            Ok(Reply::Continue) => {
-                listener.respond(self.id, Ok(0), libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32)
-            }
+        let reply = self.check_launch().and_then(|()| self.dispatch());
+        let (result, flags) = match reply {
+            Ok(Reply::Done) => (Ok(0), 0),
+            Ok(Reply::Injected(number)) => (Ok(number), 0),
+            Ok(Reply::Continue) => (Ok(0), libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Ok(Reply::Descriptor { fd, close_on_exec }) => {
-                listener.inject(self.id, fd.as_fd(), close_on_exec, true).map(drop).or_else(fail)
+                (self.inject(&fd, close_on_exec).map_err(|errno| errno as i32), 0)
             }
-            Err(errno) => fail(errno),
+            Err(_) if self.restart.get().is_some() => (Err(ERESTARTSYS), 0),
+            Err(errno) => (Err(errno as i32), 0),
         };
+        answering();
+        // An answer fails only when the caller has been killed.
+        let _ = self.mediator.listener.respond(self.id, result, flags);
     }
 
     /// Proves that what has been read by thread id came from the caller. Needed before acting on it.
@@ -165,8 +164,10 @@ impl<'a> Call<'a> {
         if written == bytes.len() { Ok(()) } else { Err(Errno::EFAULT) }
     }
 
+    /// Gives the caller a duplicate of `fd`, and returns its number there.
     pub fn inject(&self, fd: &OwnedFd, close_on_exec: bool) -> Result<i32> {
-        self.mediator.listener.inject(self.id, fd.as_fd(), close_on_exec, false)
+        let _together = Together::new(self.tid);
+        self.mediator.listener.inject(self.id, fd.as_fd(), close_on_exec)
     }
 
     /// The name of one of the caller's entries, relative to the host's `/proc`.
@@ -183,7 +184,7 @@ impl<'a> Call<'a> {
     }
 
     fn fresh_status(&self) -> Result<Status> {
-        Ok(Status(String::from_utf8_lossy(&self.proc_file("status")?).into_owned()))
+        self.proc_file("status").map(Status)
     }
 
     fn status(&self, name: &str, radix: u32) -> Result<u64> {
@@ -233,6 +234,37 @@ impl<'a> Call<'a> {
                 let _ = self.restart.set(());
                 return Err(Errno::EINTR);
             }
+        }
+    }
+}
+
+/// Keeps a waiting caller and this worker on one processor.
+///
+/// Handing a descriptor over wakes each of them once, and the kernel would wake them on an idle
+/// processor, which costs more than the whole of the rest. The caller runs no code meanwhile.
+struct Together([(Pid, CpuSet); 2]);
+
+impl Together {
+    fn new(caller: Pid) -> Option<Self> {
+        let this = Pid::from_raw(0);
+        let together =
+            Self([(caller, sched_getaffinity(caller).ok()?), (this, sched_getaffinity(this).ok()?)]);
+        let mut here = CpuSet::new();
+        here.set(sched_getcpu().ok()?).ok()?;
+        together
+            .0
+            .iter()
+            .try_for_each(|(thread, _)| sched_setaffinity(*thread, &here))
+            .ok()
+            .map(|()| together)
+    }
+}
+
+impl Drop for Together {
+    fn drop(&mut self) {
+        for (thread, processors) in &self.0 {
+            // It fails only for a caller that has been killed.
+            let _ = sched_setaffinity(*thread, processors);
         }
     }
 }

@@ -72,8 +72,9 @@ impl Mediator {
             {
                 tracing::warn!("cannot add a mediator thread: {error}");
             }
-            Call::new(&self, &notification).serve();
-            if workers.idle.fetch_add(1, SeqCst) >= MAX_IDLE {
+            let mut spare = 0;
+            Call::new(&self, &notification).serve(|| spare = workers.idle.fetch_add(1, SeqCst));
+            if spare >= MAX_IDLE {
                 break;
             }
         }

@@ -51,12 +51,12 @@ impl Listener {
             .map(drop)
     }
 
-    /// Gives the caller a duplicate of `fd` and returns its number. With `answer`, that is also the
-    /// call's result, in one step.
-    pub fn inject(&self, id: u64, fd: BorrowedFd, close_on_exec: bool, answer: bool) -> nix::Result<i32> {
+    /// Gives the caller a duplicate of `fd` and returns its number. No signal can come between this
+    /// and the answer, since only a fatal one interrupts a call that has been received.
+    pub fn inject(&self, id: u64, fd: BorrowedFd, close_on_exec: bool) -> nix::Result<i32> {
         let request = libc::seccomp_notif_addfd {
             id,
-            flags: if answer { libc::SECCOMP_ADDFD_FLAG_SEND as u32 } else { 0 },
+            flags: 0,
             srcfd: fd.as_raw_fd() as u32,
             newfd: 0,
             newfd_flags: if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
