@@ -255,7 +255,10 @@ fn the_boxs_own_files_cannot_be_changed() {
     for change in ["rm -r state/box", "mkdir state/box/private"] {
         assert_ne!(sh(change).status, Some(0));
     }
-    assert_eq!(project.outside("ls state/box/private").succeeds(), "history\nhistory.closed\nrecords\n");
+    assert_eq!(
+        project.outside("ls state/box/private").succeeds(),
+        "history\nhistory.closed\nhistory.rules\nrecords\n"
+    );
 }
 
 #[test]

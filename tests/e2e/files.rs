@@ -219,3 +219,18 @@ fn the_denial_reaches_that_process_once_and_never_blocks_it() {
     assert_has(&screen("pass"), "[policy: hide]");
     assert_eq!(screen("tty.setraw(inner)"), "b'end'\n");
 }
+
+#[test]
+fn the_user_is_told_when_a_hidden_or_labelled_file_is_tracked() {
+    for (config, policy, version) in [("", HIDE, 2), (LABEL, "", 4), ("deny = [\"vault\"]", "", 3)] {
+        let project = Project::new(config, policy);
+        project.write("vault/hidden", "");
+        project.outside("git init -q; git add box.toml; git add -N policy.dw").succeeds();
+        assert_eq!(project.sh("true").stderr, "");
+        project.outside(&format!("git add vault; git update-index --index-version {version}")).succeeds();
+        assert_has(
+            &project.sh("true").stderr,
+            "~/project/vault/hidden is hidden or labelled, but git tracks it",
+        );
+    }
+}

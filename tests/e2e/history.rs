@@ -237,3 +237,17 @@ fn links_cannot_be_changed_to_shed_a_label_or_the_history() {
     }
     project.sh("ln -s store other && rm other").succeeds();
 }
+
+#[test]
+fn a_new_rule_says_from_when_it_holds() {
+    let project = labelled(NO_EGRESS);
+    assert_eq!(project.sh("true").stderr, "");
+    project.configure(CUSTOMER_LABEL, &format!("{THREE_POSTS}{NO_EGRESS}"));
+    let notices = project.sh("true").stderr;
+    assert!(
+        notices.starts_with("box: notice: the rule `incident_channel` is new or edited, so it holds from 2")
+            && notices.lines().count() == 1,
+        "{notices}"
+    );
+    assert_eq!(project.sh("true").stderr, "");
+}

@@ -108,3 +108,7 @@ impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
 pub fn say(message: std::fmt::Arguments) {
     let _ = io::stderr().write_all(format!("box: {message}\n").as_bytes());
 }
+
+pub fn notice(text: &str) {
+    say(format_args!("notice: {}", printable(text)));
+}

@@ -68,10 +68,14 @@ fn execute(Arguments { config, name, command }: Arguments) -> Result<u8, Error> 
             allow_hosts: flags.allow_host,
         };
         let loaded = Config::load(&sources, &caller, &overrides)?;
-        for notice in loaded.notices.iter().filter(|_| !flags.quiet) {
-            error::say(format_args!("notice: {}", box_core::text::printable(notice)));
-        }
-        client::run(&BoxDir::create(loaded.box_dir)?, sources.clone(), caller.clone(), overrides, job)
+        loaded.notices.iter().filter(|_| !flags.quiet).for_each(|text| error::notice(text));
+        client::run(
+            &BoxDir::create(loaded.box_dir)?,
+            sources.clone(),
+            caller.clone(),
+            overrides,
+            client::start(job, flags.quiet),
+        )
     };
     match command {
         Command::Run { flags, args } => run(Job::Agent(args), flags),

@@ -27,6 +27,7 @@ pub struct Start {
     pub inheritance: Inheritance,
     /// Whether the workload gets the terminal from the start.
     pub foreground: bool,
+    pub quiet: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -49,6 +50,7 @@ pub enum Job {
 pub enum Event {
     /// The supervisor will stay for this client. Before this, nothing has been started.
     Accepted,
+    Notice(String),
     /// With the outer end of the workload's terminal, if it has one.
     Started,
     Stopped {

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use crate::event::Event;
+use crate::policy::Policy;
 
 const FORMAT: &[u8] = b"1";
 /// sled's own file lock can outlast the supervisor's by an instant when that is killed.
@@ -157,4 +158,28 @@ fn open_store(path: &Path) -> sled::Result<sled::Db> {
 /// sled reports this only in words.
 fn is_locked(error: &io::Error) -> bool {
     error.to_string().contains("could not acquire lock")
+}
+
+/// The ids of the temporal rules that the last supervisor did not have, for which nothing was kept.
+///
+/// `history.rules` holds the line `1`, for its format, and then the digest of each temporal block.
+pub(crate) fn new_rules(path: &Path, policy: &Policy) -> Vec<String> {
+    let (path, (ids, digests)): (_, (Vec<_>, Vec<_>)) =
+        (path.with_extension("rules"), policy.memories().unzip());
+    let (before, now) = (std::fs::read_to_string(&path).ok(), format!("1\n{}", digests.join("\n")));
+    if before.as_ref() != Some(&now)
+        && let Err(error) = std::fs::write(&path, now)
+    {
+        tracing::warn!("cannot write {}: {error}", path.display());
+    }
+    // In a box's first run there is no past to miss.
+    let is_new = |digest: &String| before.as_ref().is_some_and(|before| !before.contains(digest));
+    let mut new: Vec<_> = ids
+        .into_iter()
+        .zip(digests)
+        .filter(|(_, digest)| is_new(digest))
+        .map(|(id, _)| id.to_owned())
+        .collect();
+    new.dedup();
+    new
 }

@@ -20,6 +20,7 @@ pub mod protect;
 pub mod records;
 mod source;
 pub mod text;
+pub mod tracked;
 pub mod view;
 
 pub use denial::{Denial, Reason};

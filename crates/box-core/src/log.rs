@@ -52,7 +52,13 @@ fn wall_clock() -> i64 {
 
 impl EventLog {
     /// The store at `history` is used only if the policy has a temporal rule.
-    pub fn open(policy: Policy, history: &Path) -> Result<Self, OpenError> {
+    ///
+    /// Also returns a notice for each such rule that knows nothing of earlier runs.
+    pub fn open(policy: Policy, history: &Path) -> Result<(Self, Vec<String>), OpenError> {
+        let notice = |id| {
+            format!("the rule `{id}` is new or edited, so it holds from {:.0} on", jiff::Timestamp::now())
+        };
+        let notices = crate::history::new_rules(history, &policy).into_iter().map(notice).collect();
         let policy = Arc::new(policy);
         let mut state = State {
             engine: Engine::new(policy.clone())?,
@@ -64,12 +70,8 @@ impl EventLog {
         if state.history.as_ref().is_some_and(|history| !history.is_sound()) {
             state.load_history()?;
         }
-        Ok(Self {
-            policy,
-            state: Mutex::new(state),
-            budget_freed: Condvar::new(),
-            remembered: AtomicU64::new(0),
-        })
+        let (state, remembered) = (Mutex::new(state), AtomicU64::new(0));
+        Ok((Self { policy, state, budget_freed: Condvar::new(), remembered }, notices))
     }
 
     pub fn policy(&self) -> &Policy {

@@ -36,7 +36,7 @@ impl Drop for Creator {
 }
 
 pub struct Setup {
-    pub rules: FileRules,
+    pub rules: Arc<FileRules>,
     pub actor: Actor,
     pub program: Program,
     pub streams: [OwnedFd; 3],

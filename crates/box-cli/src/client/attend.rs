@@ -73,6 +73,12 @@ impl Attendant<'_> {
             };
             match event {
                 Event::Accepted => {}
+                Event::Notice(_) if start.quiet => {}
+                Event::Notice(text) => {
+                    // One comes only before the workload starts or after it has ended.
+                    self.terminal = None;
+                    crate::error::notice(&text);
+                }
                 Event::Started => {
                     let terminal = descriptors.pop().map(|inner| Terminal::new(inner, start.foreground));
                     self.terminal = terminal.transpose().during("cannot set up the terminal")?;

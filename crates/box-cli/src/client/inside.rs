@@ -41,7 +41,7 @@ pub fn alias(invoked: &Path) -> Option<PathBuf> {
 fn ask(job: Job) -> Result<Ending, Error> {
     let stream = UnixStream::connect(own(init::SOCKET))
         .during("only the agent's sandbox can start a table's program")?;
-    let (channel, start) = (Channel::new(stream), super::start(job));
+    let (channel, start) = (Channel::new(stream), super::start(job, true));
     // A refusal may arrive, and the connection close, before this is sent.
     let _ = super::send_with_streams(&channel, &start);
     attend(&channel, &start)

@@ -27,9 +27,9 @@ pub fn run(
     sources: Sources,
     caller: Caller,
     overrides: Overrides,
-    job: Job,
+    start: Start,
 ) -> Result<u8, Error> {
-    let opening = Opening { sources, caller, overrides, start: start(job) };
+    let opening = Opening { sources, caller, overrides, start };
     let gone = || Error::SupervisorGone(box_dir.supervisor_log());
     let deadline = Instant::now() + HANDOVER;
     while Instant::now() < deadline {
@@ -56,9 +56,9 @@ pub fn run(
     Err(gone())
 }
 
-fn start(job: Job) -> Start {
+pub fn start(job: Job, quiet: bool) -> Start {
     let foreground = !matches!(job, Job::Server(_)) && terminal::is_interactive();
-    Start { job, inheritance: Inheritance::current(), foreground }
+    Start { job, inheritance: Inheritance::current(), foreground, quiet }
 }
 
 fn send_with_streams(channel: &Channel, message: &impl serde::Serialize) -> io::Result<()> {

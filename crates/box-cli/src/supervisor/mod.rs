@@ -140,7 +140,8 @@ impl Supervisor {
         let (Opening { sources, caller, overrides, start }, streams) = receive(client)?;
         client.send(&Event::Accepted, &[]).during("the client has gone")?;
         let config = Config::load(&sources, &caller, &overrides)?;
-        let log = self.log(&sources, &config)?;
+        let (log, notices) = self.log(&sources, &config)?;
+        notices.into_iter().for_each(|notice| drop(client.send(&Event::Notice(notice), &[])));
         let records = Arc::new(Records::create(&self.box_dir.records())?);
         let run = Run { supervisor: self, config, caller, log, records, committed: Arc::default() };
         let ended = run.execute(starting?, &start, three_streams(streams)?, client, leftovers);
@@ -156,18 +157,19 @@ impl Supervisor {
     }
 
     /// Loads the policy and the history for the first run. Later runs must bring the same files.
-    fn log(&self, sources: &Sources, config: &Config) -> Result<Arc<EventLog>, Error> {
+    fn log(&self, sources: &Sources, config: &Config) -> Result<(Arc<EventLog>, Vec<String>), Error> {
         let mut loaded = self.loaded.lock();
         if let Some((running, log)) = &*loaded {
             return if running == sources {
-                Ok(log.clone())
+                Ok((log.clone(), Vec::new()))
             } else {
                 Err(Error::OtherSources(describe(running, sources)))
             };
         }
-        let log = Arc::new(EventLog::open(config.load_policy(sources)?, &self.box_dir.history())?);
+        let (log, notices) = EventLog::open(config.load_policy(sources)?, &self.box_dir.history())?;
+        let log = Arc::new(log);
         *loaded = Some((sources.clone(), log.clone()));
-        Ok(log)
+        Ok((log, notices))
     }
 
     fn runtime(&self) -> Result<&Runtime, Error> {

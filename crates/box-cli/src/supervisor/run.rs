@@ -8,6 +8,7 @@ use box_core::EventLog;
 use box_core::config::{Caller, Config, Role};
 use box_core::protect::Committed;
 use box_core::records::Records;
+use box_core::tracked::TrackedSecrets;
 use box_sandbox::{Channel, Sandbox, Starting};
 
 use super::workload::Task;
@@ -51,6 +52,12 @@ impl Run<'_> {
             Task { role: Role::Agent, process: agent, words, cwd: self.config.workspace.clone(), aliases };
         let workload = self.launch(starting, task, start, streams)?;
 
+        // Beside the run, so that a large repository delays neither its start nor its end.
+        let tracked = TrackedSecrets::new(&self.config.workspace, &workload.rules).and_then(|search| {
+            let (rules, log, quick) = (workload.rules.clone(), self.log.clone(), search.is_quick());
+            Some((thread().spawn(move || search.find(&rules, log.policy())).ok()?, quick))
+        });
+
         let ended = std::thread::scope(|scope| {
             let mut open = Vec::<std::sync::Weak<Channel>>::new();
             let ended = workload.attend(client, |request| {
@@ -68,6 +75,12 @@ impl Run<'_> {
             open.iter().filter_map(std::sync::Weak::upgrade).for_each(|request| request.shut_down());
             ended
         });
+        if let Some((search, quick)) = tracked
+            && (quick || search.is_finished())
+            && let Ok(Some(notice)) = search.join()
+        {
+            let _ = client.send(&Event::Notice(notice), &[]);
+        }
         *leftovers = Some(workload.into_sandbox());
         ended
     }

@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use box_core::Actor;
 use box_core::config::{Process, Role, search};
@@ -33,6 +34,7 @@ pub(super) struct Task<'a> {
 pub(super) struct Workload {
     sandbox: Sandbox,
     pub actor: Actor,
+    pub rules: Arc<FileRules>,
     program: String,
     /// Only the agent's is kept open.
     requests: Option<UnixListener>,
@@ -78,6 +80,7 @@ impl Run<'_> {
             self.committed.clone(),
         );
 
+        let rules = Arc::new(rules);
         let user = environment::user_name(&self.caller);
         let env = environment::compose(&self.caller, &task, &user, &credentials);
         let actor = Actor::new(self.log.clone(), self.records.clone(), source);
@@ -89,7 +92,7 @@ impl Run<'_> {
         )?;
         let steering = gateway.clone();
         let (sandbox, endpoints) = starting.start(Setup {
-            rules,
+            rules: rules.clone(),
             actor: actor.clone(),
             program: Program {
                 path: path.into(),
@@ -110,6 +113,7 @@ impl Run<'_> {
         Ok(Workload {
             sandbox,
             actor,
+            rules,
             program: shown,
             requests: (task.role == Role::Agent).then_some(endpoints.requests),
             terminal: endpoints.terminal,

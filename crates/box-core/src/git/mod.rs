@@ -5,6 +5,7 @@
 
 pub(crate) mod committed;
 pub(crate) mod config;
+pub(crate) mod index;
 mod objects;
 
 use std::fs::File;

@@ -159,10 +159,7 @@ impl Objects {
         let first = number(reader)?[0];
         let kind = first >> 4 & 7;
         let base = match kind {
-            6 => {
-                let step = |distance: u64, byte: &u8| distance.wrapping_add(1) << 7 | u64::from(byte & 127);
-                Some(offset.checked_sub(number(reader)?.iter().fold(u64::MAX, step))?)
-            }
+            6 => Some(offset.checked_sub(offset_number(reader)?)?),
             7 => {
                 let mut id = vec![0; id_length];
                 reader.read_exact(&mut id).ok()?;
@@ -184,6 +181,11 @@ fn number(reader: &mut impl BufRead) -> Option<Vec<u8>> {
         }
     }
     None
+}
+
+/// A number in the encoding that packs use for offsets.
+pub(super) fn offset_number(reader: &mut impl BufRead) -> Option<u64> {
+    Some(number(reader)?.iter().fold(u64::MAX, |sum, byte| sum.wrapping_add(1) << 7 | u64::from(byte & 127)))
 }
 
 fn apply(base: &[u8], mut delta: &[u8]) -> Option<Vec<u8>> {

@@ -132,6 +132,15 @@ impl Leaf {
         });
     }
 
+    /// Changes whenever the events that the history keeps for it do.
+    pub fn digest(&self) -> String {
+        let sought: Vec<_> =
+            self.sought.iter().map(|sought| (sought.action, &sought.kind, &sought.literals)).collect();
+        crate::text::sha256_hex(
+            &serde_json::to_vec(&(self.selective, self.reach, sought)).unwrap_or_default(),
+        )
+    }
+
     pub fn seeks(&self, event: &Event, kind: Kind) -> bool {
         self.sought.iter().any(|sought| sought.may_match_input(event, kind))
     }

@@ -40,7 +40,7 @@ impl Rule {
 
     fn may_match(&self, operation: FileOperation) -> bool {
         self.actions.contains(&operation.action())
-            && self.shape.may_hold(|field| (field == "operation").then_some(operation.name()))
+            && self.shape.holds(|field| (field == "operation").then_some(operation.name())) != Some(false)
     }
 
     fn named_paths(&self) -> impl Iterator<Item = NamedPath<'_>> {
@@ -96,7 +96,7 @@ impl Policy {
     fn consults(&self, leaf: &Leaf, request: &Event) -> bool {
         let rule = &self.rules[leaf.rule];
         rule.actions.contains(&request.action)
-            && rule.shape.may_hold(|field| request.input.get(field)?.as_str())
+            && rule.shape.holds(|field| request.input.get(field)?.as_str()) != Some(false)
     }
 
     /// Whether the event is to be remembered, or is a request whose verdict depends on the past.
@@ -166,6 +166,18 @@ impl Policy {
             || self.seeks(operation.action(), |sought| {
                 sought.literal("input.operation").is_none_or(|name| name == operation.name())
             })
+    }
+
+    /// Whether a forbid matches the request whoever makes it and whatever the history.
+    pub(crate) fn always_forbids(&self, request: &crate::Request) -> bool {
+        let mut forbids =
+            self.rules.iter().filter(|rule| rule.forbids() && rule.actions.contains(&request.action));
+        forbids.any(|rule| rule.shape.holds(|field| request.input.get(field)?.as_str()) == Some(true))
+    }
+
+    /// For each temporal block, its rule's id and a digest of the events that it keeps.
+    pub(crate) fn memories(&self) -> impl Iterator<Item = (&str, String)> {
+        self.leaves.iter().map(|leaf| (&*self.rules[leaf.rule].reason.id, leaf.digest()))
     }
 
     /// Whether a rule depends on how launches end.

@@ -133,9 +133,9 @@ impl Shape {
         }
     }
 
-    /// False only if the conditions cannot hold when the input has the texts that `known` gives.
-    pub fn may_hold<'a>(&self, known: impl Fn(&str) -> Option<&'a str>) -> bool {
-        self.truth(&|test| known(&test.field).map(|text| test.holds(text))) != Some(false)
+    /// Whether the conditions hold, if the texts that `known` gives for input fields settle that.
+    pub fn holds<'a>(&self, known: impl Fn(&str) -> Option<&'a str>) -> Option<bool> {
+        self.truth(&|test| known(&test.field).map(|text| test.holds(text)))
     }
 
     fn truth(&self, of: &impl Fn(&Test) -> Option<bool>) -> Option<bool> {

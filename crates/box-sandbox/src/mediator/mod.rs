@@ -57,7 +57,7 @@ pub(crate) struct Parts {
     pub network: u64,
     /// The standard streams, which come from outside the sandbox's view.
     pub inherited: Vec<FileId>,
-    pub rules: FileRules,
+    pub rules: Arc<FileRules>,
     pub actor: Actor,
     pub fixtures: Held,
     pub steer: Steer,
@@ -73,7 +73,7 @@ pub(crate) struct Mediator {
     errands: Mutex<Channel>,
     network: u64,
     inherited: Vec<FileId>,
-    rules: FileRules,
+    rules: Arc<FileRules>,
     actor: Actor,
     fixtures: Held,
     steer: Steer,

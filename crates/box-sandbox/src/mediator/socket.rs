@@ -170,6 +170,7 @@ impl Call<'_> {
         let errand = Errand::Bind { path, umask: self.umask()? };
         let mut permits = self.permits()?;
         permits.need(FileOperation::WriteContent, &entry.path)?;
+        self.vet_new_repository(&entry)?;
         permits.perform(Outcome::Completed, || {
             self.errand(&errand, &[socket, directory.as_fd()])?;
             self.mediator.sockets.add(entry.pin()?.fd)

@@ -1,0 +1,67 @@
+//! The paths that a repository tracks. See gitformat-index(5).
+
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::{directories, open, read};
+
+/// Times, device, inode, mode, owner and size, before an entry's id.
+const STAT_BYTES: usize = 40;
+const EXTENDED: u8 = 0x40;
+const MAX_NAME: u64 = 1 << 16;
+
+pub(crate) struct Index {
+    pub bytes: u64,
+    top: PathBuf,
+    reader: BufReader<std::fs::File>,
+    version: u32,
+    remaining: u32,
+    id_bytes: usize,
+    name: Vec<u8>,
+}
+
+impl Index {
+    /// That of the repository around `directory`.
+    pub fn around(directory: &Path) -> Option<Self> {
+        let (top, [own, common]) = directory.ancestors().find_map(|top| Some((top, directories(top)?)))?;
+        let file = open(&own.join("index"))?;
+        let (bytes, mut reader, mut header) =
+            (file.metadata().ok()?.len(), BufReader::new(file), [[0; 4]; 3]);
+        reader.read_exact(header.as_flattened_mut()).ok()?;
+        let [_, version, remaining] = header.map(u32::from_be_bytes);
+        let config = read(&common.join("config")).unwrap_or_default();
+        let sha256 = |line: &super::config::Line| {
+            line.value_of(&["extensions"], "objectFormat").as_deref() == Some("sha256")
+        };
+        let id_bytes =
+            if super::config::lines(&String::from_utf8_lossy(&config)).iter().any(sha256) { 32 } else { 20 };
+        Some(Self { bytes, top: top.to_owned(), reader, version, remaining, id_bytes, name: Vec::new() })
+    }
+}
+
+impl Iterator for Index {
+    type Item = PathBuf;
+
+    fn next(&mut self) -> Option<PathBuf> {
+        self.remaining = self.remaining.checked_sub(1)?;
+        let mut fixed = vec![0; STAT_BYTES + self.id_bytes + 2];
+        self.reader.read_exact(&mut fixed).ok()?;
+        let extension = if fixed[fixed.len() - 2] & EXTENDED == 0 { 0 } else { 2 };
+        self.reader.seek_relative(extension).ok()?;
+        // Version 4 says how much of the name before to drop, and has no padding.
+        let dropped = if self.version == 4 {
+            super::objects::offset_number(&mut self.reader)? as usize
+        } else {
+            self.name.len()
+        };
+        self.name.truncate(self.name.len().checked_sub(dropped)?);
+        let length = self.reader.by_ref().take(MAX_NAME).read_until(0, &mut self.name).ok()?;
+        self.name.pop_if(|last| *last == 0).filter(|_| self.name.len() as u64 <= MAX_NAME)?;
+        if self.version != 4 {
+            self.reader.seek_relative((-((fixed.len() + length) as i64 + extension)).rem_euclid(8)).ok()?;
+        }
+        Some(self.top.join(OsStr::from_bytes(&self.name)))
+    }
+}
