@@ -274,7 +274,8 @@ fn a_checkout_of_what_the_run_committed_is_refused() {
         let ran = project.sh(&plant(path));
         assert_has(&ran.stderr, "[policy: protect.");
         assert_eq!(ran.status == Some(0), opens);
-        project.outside(&format!("grep -s evil {path}")).exits(2);
+        // What was there is back.
+        project.outside(&format!("grep -s evil {path}")).exits(if opens { 1 } else { 2 });
         project.outside(&format!("git checkout {path}; grep evil {path}")).succeeds();
     }
 }
@@ -286,5 +287,42 @@ fn a_forged_object_vouches_for_nothing() {
         old=$(git rev-parse HEAD); git update-index --cacheinfo 100644,$(echo evil | git hash-object -w --stdin),.envrc
         forged=$(git commit-tree -m plant $(git write-tree)); cp -f $(object $forged) $(object $old); git checkout-index -f .envrc; sleep 0"#;
     assert_has(&project.sh(script).stderr, "[policy: protect.shell_startup]");
-    project.outside("grep -s evil .envrc").exits(2);
+    project.outside("grep -s evil .envrc").exits(1);
+}
+
+#[test]
+fn taking_a_reference_away_for_a_while_does_not_expose_its_target() {
+    let hooks = "git config core.hooksPath h; mkdir h";
+    let unset = "cp .git/config saved; git config --unset core.hooksPath; mkdir d; mv d e; echo x > h/pre-commit; mv saved .git/config";
+    assert_protected(hooks, unset, "git_hooks", "test -e h/pre-commit");
+
+    // Not even over two runs.
+    let project = repository();
+    project.outside("ln -s file .envrc; git add .envrc; git commit -qm link").succeeds();
+    project
+        .sh("rm .envrc; git checkout .envrc; rm .envrc; echo evil > file")
+        .fails("[policy: protect.shell_startup]")
+        .exits(1);
+    let _ = project.sh("echo evil > file; git checkout .envrc").fails("[policy: protect.shell_startup]");
+    assert!(!project.at(".envrc").exists());
+}
+
+#[test]
+fn a_refused_replacement_loses_nothing() {
+    let project = repository();
+    project.outside("echo mine > .envrc; chmod 640 .envrc").succeeds();
+    for replace in [
+        "cp -f file .envrc",
+        "install file .envrc",
+        "cp file /tmp/new; mv /tmp/new .envrc",
+        "ln -sf file .envrc",
+    ] {
+        let _ = project.sh(replace).fails("[policy: protect.shell_startup]");
+        assert_eq!(project.outside("cat .envrc; stat -c %a .envrc").succeeds(), "mine\n640\n", "{replace}");
+    }
+    let moved = project
+        .sh("git init -q /tmp/r; printf '[alias]\\nst = status\\n' >> /tmp/r/.git/config; mv /tmp/r r");
+    assert_has(&moved.stderr, "`alias.st`");
+    assert!(!project.at("r/.git/config").exists());
+    assert_has(&project.read("r/.git/config.refused"), "st = status");
 }

@@ -139,3 +139,13 @@ fn a_credential_can_be_kept_for_one_tool() {
         ["Bearer", "Bearer real-token-1234"]
     );
 }
+
+#[test]
+fn a_tool_that_cannot_follow_its_caller_does_not_act_on_the_project() {
+    let writer = with_helper("filesystem.write = [\".\"]\n", "");
+    writer.sh("cd /tmp; helper 'touch made'").fails("cannot see this directory").exits(126);
+    writer.sh("mkdir $'\\xff'; cd $'\\xff'; helper 'touch made'; test -e made").succeeds();
+    assert!(!writer.at("made").exists());
+    let reader = with_helper("", "");
+    assert_eq!(reader.sh("cd /tmp; helper pwd").succeeds().trim_end(), reader.path.to_str().unwrap());
+}

@@ -39,6 +39,10 @@ pub enum Error {
     Inside,
     #[error("`{}` runs here only as a tool, and no `[tool.*]` command starts with these arguments", printable(.0))]
     NoTool(String),
+    #[error(
+        "the tool `{0}` cannot see this directory\n  fix: run it in the workspace, or set its `workspace`"
+    )]
+    ToolElsewhere(String),
     #[error("the agent has {0} tools and servers running already, which is the limit")]
     TooManyRequests(usize),
 
@@ -87,7 +91,7 @@ impl Error {
         match self {
             Self::Relayed { status, .. } => *status,
             Self::NotStarted { errno: Errno::ENOENT | Errno::ENOTDIR, .. } => MISSING,
-            Self::NotStarted { .. } | Self::NoTool(_) => REFUSED,
+            Self::NotStarted { .. } | Self::NoTool(_) | Self::ToolElsewhere(_) => REFUSED,
             _ => BOX_FAILED,
         }
     }

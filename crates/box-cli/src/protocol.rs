@@ -42,7 +42,7 @@ pub enum Job {
     Alias {
         program: PathBuf,
         args: Vec<OsString>,
-        cwd: PathBuf,
+        cwd: OsString,
     },
 }
 

@@ -1,7 +1,6 @@
 //! What the supervisor and a sandbox's init say to each other.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 
 use box_core::view::View;
 use serde::{Deserialize, Serialize};
@@ -17,7 +16,7 @@ pub struct Program {
     /// With `argv[0]`.
     pub args: Vec<OsString>,
     pub env: Vec<(String, OsString)>,
-    pub cwd: PathBuf,
+    pub cwd: OsString,
     pub user: String,
     pub inheritance: Inheritance,
     /// Whether it gets its terminal at once, or only after [`Control::Foreground`].

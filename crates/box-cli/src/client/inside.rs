@@ -56,7 +56,7 @@ pub fn run(job: Job) -> Result<u8, Error> {
 
 /// An alias such as `node` shadows a program with other uses, which then runs as usual.
 pub fn run_alias(name: &Path, args: Vec<OsString>) -> Result<u8, Error> {
-    let cwd = std::env::current_dir().ok().filter(|cwd| cwd.to_str().is_some()).unwrap_or_default();
+    let cwd = std::env::current_dir().unwrap_or_default().into();
     match ask(Job::Alias { program: name.into(), args: args.clone(), cwd })? {
         Ending::Exited(status) => Ok(status),
         Ending::Disconnected => Err(Error::RunEnded),

@@ -51,7 +51,7 @@ pub(super) fn task_for<'a>(config: &'a Config, job: &Job) -> Result<Option<Task<
     }
     if let Some(table) = tools.iter().filter(|(_, table)| leads(table)).max_by_key(|(_, table)| fixed(table))
     {
-        return Ok(Some(tool(config, *table, args, cwd)));
+        return tool(config, *table, args, cwd.as_ref()).map(Some);
     }
     let name = program.to_string_lossy().into_owned();
     match servers[..] {
@@ -80,14 +80,15 @@ fn tool<'a>(
     (name, process): (&String, &'a Process),
     args: &[OsString],
     cwd: &Path,
-) -> Task<'a> {
+) -> Result<Task<'a>, Error> {
     let real = cwd.canonicalize().is_ok_and(|real| real == cwd) && cwd.is_dir();
-    let shared = real && (cwd.starts_with(&config.workspace) || process.is_granted(cwd));
-    Task {
-        role: Role::Tool(name.clone()),
-        process,
-        words: process.command.iter().take(1).map(Into::into).chain(args.iter().cloned()).collect(),
-        cwd: process.workspace.as_deref().unwrap_or(if shared { cwd } else { &config.workspace }).to_owned(),
-        aliases: Vec::new(),
-    }
+    let cwd = match &process.workspace {
+        Some(own) => own,
+        None if real && (cwd.starts_with(&config.workspace) || process.is_granted(cwd)) => cwd,
+        // `cd /tmp/copy; git reset --hard` must not act on the project.
+        None if process.can_change(&config.workspace) => return Err(Error::ToolElsewhere(name.clone())),
+        None => &config.workspace,
+    };
+    let words = process.command.iter().take(1).map(Into::into).chain(args.iter().cloned()).collect();
+    Ok(Task { role: Role::Tool(name.clone()), process, words, cwd: cwd.to_owned(), aliases: Vec::new() })
 }

@@ -98,7 +98,7 @@ impl Run<'_> {
                 path: path.into(),
                 args,
                 env,
-                cwd: task.cwd,
+                cwd: task.cwd.into(),
                 user,
                 inheritance: start.inheritance.clone(),
                 foreground: start.foreground,

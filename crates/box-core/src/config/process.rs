@@ -77,6 +77,12 @@ pub(crate) enum Programs {
 }
 
 impl Process {
+    /// Whether it can change anything in `tree`.
+    pub fn can_change(&self, tree: &Path) -> bool {
+        let overlaps = |path: &Path| within(path, tree) || within(tree, path);
+        self.grants.iter().any(|grant| grant.right == Right::Write && overlaps(&grant.path.real))
+    }
+
     pub fn is_granted(&self, path: &Path) -> bool {
         self.grants.iter().any(|grant| within(path, &grant.path.real))
     }

@@ -6,11 +6,11 @@ use std::collections::HashSet;
 const HARMLESS: &str = "\
     author.email author.name branch.*.description branch.*.gh-merge-base branch.*.merge branch.*.pushremote \
     branch.*.rebase branch.*.remote branch.*.vscode-merge-base branch.autosetupmerge branch.autosetuprebase \
-    branch.sort checkout.defaultremote color.ui commit.cleanup commit.verbose committer.email committer.name \
+    branch.sort checkout.defaultremote commit.cleanup commit.verbose committer.email committer.name \
     core.abbrev core.autocrlf core.bare core.commentchar core.compression core.eol core.filemode \
     core.ignorecase core.logallrefupdates core.longpaths core.precomposeunicode core.preloadindex \
-    core.quotepath core.repositoryformatversion core.safecrlf core.sparsecheckout core.sparsecheckoutcone \
-    core.symlinks core.untrackedcache core.whitespace diff.algorithm diff.renames extensions.objectformat \
+    core.quotepath core.repositoryformatversion core.safecrlf core.sharedrepository core.sparsecheckout core.sparsecheckoutcone \
+    core.symlinks core.untrackedcache core.whitespace diff.algorithm diff.colormoved diff.renames extensions.objectformat \
     extensions.partialclone extensions.refstorage extensions.relativeworktrees extensions.worktreeconfig \
     fetch.prune fetch.prunetags gc.auto index.sparse index.version init.defaultbranch \
     lfs.repositoryformatversion log.date log.decorate maintenance.auto merge.conflictstyle merge.ff pull.ff \
@@ -127,7 +127,11 @@ pub(crate) fn first_harm(old: &[u8], new: &[u8], own_tree: impl Fn(&str) -> bool
             "core.worktree" => own_tree(&value),
             key if HARMLESS_OFF.contains(&key) => value == "false",
             _ if address && (helper || value.starts_with('-')) => false,
-            key => key.starts_with("advice.") || HARMLESS.split(' ').any(|listed| listed == key),
+            key => {
+                key.starts_with("advice.")
+                    || key.starts_with("color.")
+                    || HARMLESS.split(' ').any(|listed| listed == key)
+            }
         };
         (!harmless).then(|| format!("`{key}`"))
     })

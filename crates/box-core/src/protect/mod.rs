@@ -6,8 +6,10 @@
 mod names;
 mod referenced;
 
-use std::collections::HashSet;
+use std::collections::VecDeque;
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,13 +18,17 @@ use parking_lot::Mutex;
 use self::referenced::Referenced;
 pub use crate::git::MAX_SMALL_FILE;
 pub use crate::git::committed::Committed;
-use crate::paths::{below, within};
-use crate::text::sha256_hex;
+use crate::paths::{Traced, below, within};
 use crate::view::View;
 use crate::{FileOperation, Reason, git};
 
 /// What git writes to a worktree's `commondir`, and the only thing that may be there.
 pub const COMMON_DIRECTORY: &[u8] = b"../..\n";
+
+const MAX_REMOVED: usize = 1024;
+const MAX_REMOVED_BYTES: usize = 16 << 20;
+/// The most files that a restored link may lead to.
+const MAX_LINKED: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protection {
@@ -64,8 +70,15 @@ pub struct Protections {
     workspace: PathBuf,
     referenced: Referenced,
     committed: Arc<Committed>,
-    /// The path and digest of each protected file that has been removed, which may be put back.
-    removed: Mutex<HashSet<(PathBuf, String)>>,
+    /// The protected files that have been removed or replaced, oldest first. Each may be put back.
+    removed: Mutex<VecDeque<Removed>>,
+}
+
+#[derive(Clone)]
+pub struct Removed {
+    path: PathBuf,
+    pub content: Vec<u8>,
+    pub mode: u32,
 }
 
 impl Protections {
@@ -143,19 +156,14 @@ impl Protections {
             let names: Vec<_> = path.iter().skip(1).map(OsStrExt::as_bytes).collect();
             names::protection(&names, mount.path.iter().count() - 1, as_link)
         };
-        let by_reference = || {
-            let covers = |target: &PathBuf| within(path, target) || (as_link && within(target, path));
-            let targets = self.referenced.around(path.parent()?);
-            // A hooks directory that is the project itself protects only the hooks.
-            let whole_project = |target: &PathBuf| {
-                within(&mount.path, target) && below(path, target).is_some_and(|rest| !is_hook_name(rest))
-            };
-            targets
-                .iter()
-                .find(|(_, target)| covers(target) && !whole_project(target))
-                .map(|(protection, _)| *protection)
+        // A hooks directory that is the project itself protects only the hooks.
+        let applies = |target: &Path| {
+            !within(&mount.path, target)
+                || below(path, target).is_some_and(|rest| rest.is_empty() || is_hook_name(rest))
         };
-        let protection = self.in_repository(path).or_else(by_name).or_else(by_reference)?;
+        // First, since it must learn what a configuration refers to before that is changed.
+        let by_reference = self.referenced.holding(path, as_link, applies);
+        let protection = self.in_repository(path).or_else(by_name).or(by_reference)?;
         (protection != Protection::GitHooks || !is_sample(path, as_link)).then_some(protection)
     }
 
@@ -178,16 +186,61 @@ impl Protections {
 
     /// To be called once a directory has moved, since what is around it has changed.
     pub fn after_move(&self) {
-        self.referenced.forget();
+        self.referenced.search_again();
     }
 
-    /// To be called before a file is removed or replaced, so that `git stash` can bring it back.
+    /// To be called before anything is removed or replaced.
     pub fn before_removal(&self, path: &Path) {
-        if self.of(path, false).is_some()
-            && let Some(content) = self.on_host(path).and_then(|path| git::read(&path))
+        let Some(on_host) = self.of(path, false).and_then(|_| self.on_host(path)) else { return };
+        let (Some(content), Ok(file)) = (git::read(&on_host), on_host.symlink_metadata()) else { return };
+        let mut removed = self.removed.lock();
+        removed.push_back(Removed { path: path.to_owned(), content, mode: file.mode() });
+        while removed.len() > MAX_REMOVED
+            || removed.iter().map(|file| file.content.len()).sum::<usize>() > MAX_REMOVED_BYTES
         {
-            self.removed.lock().insert((path.to_owned(), sha256_hex(&content)));
+            removed.pop_front();
         }
+    }
+
+    /// What was last removed from `path`. Many programs replace a file by removing it first, and a
+    /// refusal of the second step must not lose it.
+    pub fn last_removed(&self, path: &Path) -> Option<Removed> {
+        self.removed.lock().iter().rfind(|file| file.path == path).cloned()
+    }
+
+    /// Whether a link at a protected `path` only restores what was there, and leads only to such.
+    /// From then on its target is protected too.
+    pub fn vet_link(&self, protection: Protection, path: &Path, target: &[u8]) -> bool {
+        let traced = Traced::partial(&path.with_file_name(OsStr::from_bytes(target)));
+        let mut places: Vec<_> =
+            traced.links.iter().map(|link| &link.path).chain([&traced.real]).cloned().collect();
+        places.retain(|place| self.view.mount_of(place).is_some_and(|mount| mount.writable));
+        if protection == Protection::GitDirectory
+            || self.view.hides(&traced.real)
+            || !self.was_there(path, Some(target))
+        {
+            return false;
+        }
+        for _ in 0..MAX_LINKED {
+            let Some(place) = places.pop() else {
+                self.referenced.keep(protection, traced);
+                return true;
+            };
+            let Ok(found) = place.symlink_metadata() else { continue };
+            if found.is_dir() {
+                places.extend(place.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()));
+                continue;
+            }
+            let content = place
+                .read_link()
+                .map(|link| link.into_os_string().into_encoded_bytes())
+                .ok()
+                .or_else(|| git::read(&place));
+            if !content.is_some_and(|content| self.was_there(&place, Some(&content))) {
+                return false;
+            }
+        }
+        false
     }
 
     /// Whether there is any content that [`Self::vet`] would accept here.
@@ -249,11 +302,9 @@ impl Protections {
     }
 
     /// Whether `content`, or anything if it is `None`, was at `path` or committed for it before the run.
-    pub fn was_there(&self, path: &Path, content: Option<&[u8]>) -> bool {
-        let digest = content.map(sha256_hex);
-        let removed = |(own, was): &(PathBuf, String)| {
-            own == path && digest.as_ref().is_none_or(|digest| digest == was)
-        };
+    fn was_there(&self, path: &Path, content: Option<&[u8]>) -> bool {
+        let removed =
+            |file: &Removed| file.path == path && content.is_none_or(|content| content == file.content);
         if self.removed.lock().iter().any(removed) {
             return true;
         }

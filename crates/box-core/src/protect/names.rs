@@ -23,7 +23,7 @@ const PROTECTED: &[(Protection, &str)] = &[
 
 /// In an agent's directory: its work and its logs, which nothing runs.
 const AGENT_WORK: &str = "\
-    cache debug file-history history.jsonl log logs plans projects rules scheduled_tasks.lock sessions specs \
+    cache debug file-history history.jsonl log logs plans projects scheduled_tasks.lock sessions specs \
     statsig steering tmp todos worktrees";
 
 /// Packages that are unpacked here may ship any name, and nothing treats them as a project.
@@ -55,8 +55,11 @@ pub(super) fn protection(names: &[&[u8]], granted: usize, as_link: bool) -> Opti
         let rest = &names[start..];
         let matches = |(protection, pattern): &(Protection, &str)| {
             let length = pattern.split('/').count();
-            let is_work =
-                *protection == AgentSettings && rest.get(1).is_some_and(|name| lists(AGENT_WORK, name));
+            let is_work = *protection == AgentSettings
+                && rest.get(1).is_some_and(|name| {
+                    // Cursor's rules are prose. Codex's approve commands.
+                    lists(AGENT_WORK, name) || (*pattern == ".cursor" && *name == b"rules")
+                });
             pattern.split('/').zip(rest).all(|(part, name)| part.as_bytes().eq_ignore_ascii_case(name))
                 && (rest.len() >= length || as_link)
                 && !is_work
@@ -78,6 +81,8 @@ mod tests {
             ("w/.claude/worktrees/a/src/main.rs", false, None),
             ("w/.claude/worktrees/a/.claude/settings.json", false, Some(AgentSettings)),
             ("w/.vscode/tasks.json", false, Some(EditorTasks)),
+            ("w/.codex/rules/default.rules", false, Some(AgentSettings)),
+            ("w/.cursor/rules/style.mdc", false, None),
             ("w/.vscode/extensions.json", false, None),
             ("w/.vscode", false, None),
             ("w/.vscode", true, Some(EditorTasks)),

@@ -1,16 +1,16 @@
 //! Files that are trusted because something points to them: git's includes and hooks, and the
 //! targets of protected links.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::{Protection, names};
 use crate::git;
-use crate::paths::{Traced, expand};
+use crate::paths::{Traced, expand, within};
 
 /// How long a change made from outside can go unnoticed.
 const FRESH: Duration = Duration::from_secs(1);
@@ -18,48 +18,70 @@ const MAX_DIRECTORIES: usize = 4096;
 /// Git's own limit.
 const MAX_INCLUDE_DEPTH: usize = 10;
 
-type Targets = Arc<Vec<(Protection, PathBuf)>>;
-
-/// What the repositories around a directory refer to, found at first need.
+/// What the repositories around a path refer to, found at first need.
 pub(super) struct Referenced {
     home: PathBuf,
     /// Directories that are projects whether or not they are repositories.
     projects: Vec<PathBuf>,
-    known: Mutex<(Instant, HashMap<PathBuf, Targets>)>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// It only grows: a reference that is taken away could be put back.
+    targets: HashMap<OsString, Protection>,
+    searched: HashSet<OsString>,
+    searched_at: Option<Instant>,
 }
 
 impl Referenced {
     pub fn new(home: PathBuf, projects: Vec<PathBuf>) -> Self {
-        Self { home, projects, known: Mutex::new((Instant::now(), HashMap::new())) }
+        Self { home, projects, state: Mutex::default() }
     }
 
-    pub fn forget(&self) {
-        self.known.lock().1.clear();
+    pub fn search_again(&self) {
+        self.state.lock().searched_at = None;
     }
 
-    pub fn around(&self, directory: &Path) -> Targets {
-        let mut known = self.known.lock();
-        if known.0.elapsed() > FRESH || known.1.len() > MAX_DIRECTORIES {
-            *known = (Instant::now(), HashMap::new());
-        }
-        let unknown: Vec<_> = directory.ancestors().take_while(|path| !known.1.contains_key(*path)).collect();
-        let above = directory.ancestors().nth(unknown.len()).and_then(|path| known.1.get(path).cloned());
-        let mut targets = above.unwrap_or_else(|| {
+    pub fn keep(&self, protection: Protection, target: Traced) {
+        self.state.lock().keep([(protection, target)]);
+    }
+
+    /// The nearest target that holds `path` and that `applies`. With `as_link`, also one that `path` holds.
+    pub fn holding(&self, path: &Path, as_link: bool, applies: impl Fn(&Path) -> bool) -> Option<Protection> {
+        let mut state = self.state.lock();
+        if state.searched_at.is_none_or(|time| time.elapsed() > FRESH)
+            || state.searched.len() > MAX_DIRECTORIES
+        {
+            (state.searched, state.searched_at) = (HashSet::new(), Some(Instant::now()));
             // A project's repository may refer to a file in another grant.
-            let repositories = self.projects.iter().flat_map(|project| project.ancestors());
-            Arc::new(repositories.flat_map(|top| self.of(top)).collect())
-        });
-        for path in unknown.into_iter().rev() {
-            let own = self.of(path);
-            if !own.is_empty() {
-                Arc::make_mut(&mut targets).extend(own);
-            }
-            known.1.insert(path.to_owned(), targets.clone());
+            self.projects.iter().for_each(|project| self.search(&mut state, project));
         }
-        targets
+        self.search(&mut state, path.parent()?);
+        let above = path
+            .ancestors()
+            .find_map(|place| state.targets.get(place.as_os_str()).filter(|_| applies(place)));
+        let below = || {
+            state
+                .targets
+                .iter()
+                .find(|(target, _)| within(target.as_ref(), path))
+                .map(|(_, protection)| protection)
+        };
+        above.or_else(|| as_link.then(below)?).copied()
     }
 
-    fn of(&self, top: &Path) -> Vec<(Protection, PathBuf)> {
+    fn search(&self, state: &mut State, directory: &Path) {
+        for top in directory.ancestors() {
+            if state.searched.contains(top.as_os_str()) {
+                return;
+            }
+            state.searched.insert(top.into());
+            state.keep(self.of(top));
+        }
+    }
+
+    fn of(&self, top: &Path) -> Vec<(Protection, Traced)> {
         let repository = git::directories(top);
         let mut found = Vec::new();
         if repository.is_none() && !self.projects.iter().any(|project| project == top) {
@@ -91,7 +113,7 @@ impl Referenced {
                             .map(|path| expand(path, top, &self.home)),
                     );
                 }
-                add(&mut found, Protection::GitConfig, traced);
+                found.push((Protection::GitConfig, traced));
             }
             configs.sort();
             configs.dedup();
@@ -104,20 +126,29 @@ impl Referenced {
                 .flatten()
                 .filter(|hook| hook.file_type().is_ok_and(|kind| kind.is_symlink()));
             for path in links.map(|link| link.path()).chain([directory.clone()]) {
-                add(&mut found, Protection::GitHooks, Traced::partial(&path));
+                found.push((Protection::GitHooks, Traced::partial(&path)));
             }
         }
         for (protection, name) in names::all().filter(|(_, name)| {
             top.join(name.split('/').next().unwrap_or(name)).is_symlink() || top.join(name).is_symlink()
         }) {
-            add(&mut found, protection, Traced::partial(&top.join(name)));
+            found.push((protection, Traced::partial(&top.join(name))));
         }
         found
     }
 }
 
-fn add(found: &mut Vec<(Protection, PathBuf)>, protection: Protection, traced: Traced) {
-    found.extend(
-        traced.links.into_iter().map(|link| link.path).chain([traced.real]).map(|path| (protection, path)),
-    );
+impl State {
+    fn keep(&mut self, found: impl IntoIterator<Item = (Protection, Traced)>) {
+        for (protection, traced) in found {
+            let paths = traced.links.into_iter().map(|link| link.path).chain([traced.real]);
+            // These are protected by their place.
+            let usual = |path: &PathBuf| {
+                path.ends_with(".git/config")
+                    || path.ends_with(".git/hooks")
+                    || path.ends_with("config.worktree")
+            };
+            self.targets.extend(paths.filter(|path| !usual(path)).map(|path| (path.into(), protection)));
+        }
+    }
 }

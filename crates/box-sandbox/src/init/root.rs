@@ -107,7 +107,7 @@ impl Root {
         self.write_files(plan, uid, gid)?;
         self.mount_view(&plan.view)?;
         let tree = self.0;
-        let cwd = &plan.program.cwd;
+        let cwd = Path::new(&plan.program.cwd);
         tree.directory(cwd).during(format_args!("making the working directory {}", cwd.display()))?;
         fchdir(&tree.root)
             .and_then(|()| pivot_root(".", "."))

@@ -71,7 +71,7 @@ fn confine(
         .and_then(|()| dup2_stderr(&streams[2]))
         .and_then(|()| sys::process::close_others(&[init.as_fd()]))
         .during("arranging the standard streams")?;
-    chdir(&plan.program.cwd).during("entering the working directory")?;
+    chdir(plan.program.cwd.as_os_str()).during("entering the working directory")?;
     crate::mediator::clear_lineage(Pid::from_raw(0)).during("clearing the lineage mark")?;
     plan.program.inheritance.adopt().during("adopting the client's limits and signals")?;
     // The mediator must be able to read the arguments of the first launch.

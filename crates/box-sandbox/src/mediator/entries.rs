@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use box_core::{FileOperation, Outcome};
 use nix::errno::Errno;
 use nix::fcntl::AtFlags;
-use nix::sys::stat::{Mode, SFlag, mkdirat, mknodat};
+use nix::sys::stat::{Mode, SFlag, fstat, mkdirat, mknodat};
 use nix::unistd::{AccessFlags, UnlinkatFlags, faccessat, linkat, symlinkat, unlinkat};
 
 use super::call::{Call, Reply, Result};
@@ -51,6 +51,9 @@ pub(super) fn require_vacant(entry: &Entry, for_directory: bool) -> Result<()> {
 
 /// The kernel looks at the directory's permissions before it finds `errno`.
 fn unless_unwritable(entry: &Entry, errno: Errno) -> Errno {
+    if fstat(&entry.directory).is_ok_and(|directory| directory.st_nlink == 0) {
+        return Errno::ENOENT;
+    }
     faccessat(&entry.directory, ".", AccessFlags::W_OK, AtFlags::AT_EACCESS).err().unwrap_or(errno)
 }
 
@@ -144,9 +147,7 @@ impl Call<'_> {
         }
         let mut permits = self.permits()?;
         permits.need(removing(kind), &entry.path)?;
-        if kind == libc::S_IFREG {
-            self.mediator.rules.protections().before_removal(&entry.path);
-        }
+        self.mediator.rules.protections().before_removal(&entry.path);
         permits.perform(Outcome::Completed, || unlinkat(&entry.directory, entry.name.as_os_str(), flag))?;
         Ok(Reply::Done)
     }

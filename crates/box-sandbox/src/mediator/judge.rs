@@ -72,7 +72,12 @@ impl<'a> Call<'a> {
 
 impl Permits<'_> {
     pub fn need(&mut self, operation: FileOperation, path: &Path) -> Result<()> {
-        self.ask(self.call.mediator.rules.request(operation, path))
+        let mediator = self.call.mediator;
+        self.ask(mediator.rules.request(operation, path)).inspect_err(|_| {
+            if operation.changes() {
+                mediator.undo_removal(path);
+            }
+        })
     }
 
     /// As [`Self::need`], for a change to an object that exists and so may have other names.

@@ -11,9 +11,9 @@ use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, OpenHow, ResolveFlag, openat, openat2};
 use nix::sys::stat::{FileStat, Mode, fstat, fstatat};
 
-use super::FileId;
 use super::call::{Call, PATH_MAX, Result};
 use super::entries::require_one_mount;
+use super::{FileId, Mediator};
 use crate::sys;
 
 pub(super) const HANDLE: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
@@ -119,7 +119,7 @@ impl Entry {
     }
 }
 
-impl Call<'_> {
+impl Mediator {
     /// Pins the object at a true path, which has no link before its last place.
     pub(super) fn pin(&self, path: &Path) -> Result<Object> {
         let how = OpenHow::new()
@@ -135,11 +135,19 @@ impl Call<'_> {
                     .filter(|&at| at > 0)
                     .ok_or(Errno::ENAMETOOLONG)?,
             );
-            above = Some(openat2(above.as_ref().unwrap_or(&self.mediator.root), part, how)?);
+            above = Some(openat2(above.as_ref().unwrap_or(&self.root), part, how)?);
         }
-        Object::named(openat2(above.as_ref().unwrap_or(&self.mediator.root), rest, how)?, path.to_owned())
+        Object::named(openat2(above.as_ref().unwrap_or(&self.root), rest, how)?, path.to_owned())
     }
 
+    /// The entry for a true path.
+    pub(super) fn entry_at(&self, path: &Path) -> Option<Entry> {
+        let (directory, name) = (self.pin(path.parent()?).ok()?.fd, path.file_name()?.to_owned());
+        Some(Entry { directory, name, slash: false, path: path.to_owned() })
+    }
+}
+
+impl Call<'_> {
     /// What the kernel calls an open object. In the sandbox's mounts, that is its true path.
     pub(super) fn describe(&self, fd: BorrowedFd) -> Result<Vec<u8>> {
         match sys::file::read_link(self.mediator.own_descriptors.as_fd(), &handle(fd)) {
@@ -155,7 +163,7 @@ impl Call<'_> {
         let same = |found: FileStat| identity(&found) == identity(&stat);
         if kind(&stat) != libc::S_IFDIR {
             let path = self.mediator.deep_files.lock().get(&identity(&stat)).cloned();
-            let path = path.filter(|path| self.pin(path).is_ok_and(|found| same(found.stat)));
+            let path = path.filter(|path| self.mediator.pin(path).is_ok_and(|found| same(found.stat)));
             return path.map(|path| path.into_os_string().into_vec()).ok_or(Errno::ENAMETOOLONG);
         }
         let mut parent = Dir::openat(fd, "..", OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty())?;
@@ -186,12 +194,12 @@ impl Call<'_> {
         let path = Path::new(OsStr::from_bytes(&description));
         let same = |found: Object| identity(&found.stat) == identity(&stat);
         let in_view = || {
-            let above = path.ancestors().skip(1).find_map(|above| self.pin(above).ok());
+            let above = path.ancestors().skip(1).find_map(|above| self.mediator.pin(above).ok());
             above.is_some_and(|above| require_one_mount(above.fd.as_fd(), fd.as_fd()).is_ok())
         };
         let origin = if mediator.inherited.contains(&identity(&stat)) {
             Origin::Inherited
-        } else if path.is_absolute() && self.pin(path).is_ok_and(same) {
+        } else if path.is_absolute() && self.mediator.pin(path).is_ok_and(same) {
             return Ok(Object { fd, stat, path: into_path(description), origin: Origin::Named });
         } else if mediator.rules.is_uniform()
             && path.is_absolute()

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use box_core::paths::within;
 use box_core::protect::Protection;
-use box_core::{FileOperation, Outcome};
+use box_core::{FileOperation, Outcome, Reason};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, ResolveFlag, fcntl, openat};
 use nix::sys::stat::{Mode, makedev};
@@ -200,7 +200,10 @@ impl Call<'_> {
                 permits.need(operation, &object.path)?;
             }
         } else if !is_already_open(object, opening)? {
-            return Err(Errno::EACCES);
+            let operation =
+                if opening.writes() { FileOperation::WriteContent } else { FileOperation::ReadContent };
+            let why = "This file has no name in the sandbox, so it can be reopened only as its descriptor already is.";
+            return Err(self.refuse(operation, &object.path, Reason::new("nameless", why)));
         }
         drop(still);
 
@@ -223,7 +226,7 @@ impl Call<'_> {
         let device =
             String::from_utf8_lossy(fields).split_whitespace().nth(4).and_then(|n| n.parse::<u64>().ok());
         let device = device.filter(|&device| device != 0).ok_or(Errno::ENXIO)?;
-        self.pin(Path::new(&format!("/dev/pts/{}", nix::sys::stat::minor(device))))
+        self.mediator.pin(Path::new(&format!("/dev/pts/{}", nix::sys::stat::minor(device))))
     }
 }
 

@@ -86,6 +86,25 @@ impl Mediator {
         self.name(&file, entry)
     }
 
+    /// After a refusal to write `path`, puts back what was removed to make room for that.
+    pub(super) fn undo_removal(&self, path: &Path) {
+        if let Some(removed) = self.rules.protections().last_removed(path)
+            && let Some(entry) = self.entry_at(path).filter(|entry| entry.stat() == Ok(None))
+            && let Err(errno) = self.install_copy(&removed.content, removed.mode, &entry)
+        {
+            tracing::error!("cannot put {path:?} back: {errno}");
+        }
+    }
+
+    /// Git has its own copy of what it writes. Another program may be moving the only one.
+    fn set_aside(&self, file: &File, entry: &Entry) {
+        let aside =
+            self.entry_at(&entry.path.with_extension("refused")).filter(|aside| aside.stat() == Ok(None));
+        if let Some((aside, Ok(content))) = aside.zip(Some(content(file))) {
+            let _ = self.install_copy(&content, 0o600, &aside);
+        }
+    }
+
     /// Vets and names each staged file that has been closed. A close is not mediated, so this runs
     /// before every call that is, and at the sandbox's end.
     pub(super) fn install_staged(&self, call: Option<&Call>) {
@@ -105,11 +124,13 @@ impl Mediator {
                 self.name(file, entry)
                     .map_err(|errno| Reason::new("fault", format!("The file could not be saved: {errno}.")))
             });
-            if let Err(reason) = installed
-                && let Err(denial) =
-                    self.actor.decide(self.rules.refusal(FileOperation::WriteContent, &entry.path, reason))
-            {
-                call.map(|call| call.explain(&denial));
+            if let Err(reason) = installed {
+                if *protection == Protection::GitConfig {
+                    self.set_aside(file, entry);
+                }
+                self.undo_removal(&entry.path);
+                let refusal = self.rules.refusal(FileOperation::WriteContent, &entry.path, reason);
+                self.actor.decide(refusal).err().zip(call).map(|(denial, call)| call.explain(&denial));
             }
             false
         });
@@ -141,8 +162,7 @@ impl Call<'_> {
         if flags & OFlag::O_ACCMODE != OFlag::O_WRONLY || !(new_config || self.is_git()) {
             return None;
         }
-        let (directory, name) = (self.pin(path.parent()?).ok()?.fd, path.file_name()?.to_owned());
-        Some(Staging { entry: Entry { directory, name, slash: false, path: path.clone() }, protection })
+        Some(Staging { entry: self.mediator.entry_at(path)?, protection })
     }
 
     pub(super) fn stage(&self, staging: Staging, flags: OFlag, mode: Mode) -> Result<Reply> {
@@ -201,9 +221,8 @@ impl Call<'_> {
     /// Whether a link under a protected name is one that a checkout is putting back.
     pub(super) fn restores_link(&self, entry: &Entry, target: &[u8]) -> bool {
         let protections = self.mediator.rules.protections();
-        protections.of(&entry.path, true).is_some_and(|protection| protection != Protection::GitDirectory)
-            && self.is_git()
-            && protections.was_there(&entry.path, Some(target))
+        let restores = |protection| self.is_git() && protections.vet_link(protection, &entry.path, target);
+        protections.of(&entry.path, true).is_some_and(restores)
     }
 
     /// The lock for adding a name: the exclusive one if that could make a directory a repository.

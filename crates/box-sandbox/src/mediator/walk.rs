@@ -106,7 +106,7 @@ impl Walk<'_> {
         }
         let start = || {
             if absolute && !self.restrictions.contains(ResolveFlag::RESOLVE_IN_ROOT) {
-                return self.call.pin(Path::new("/"));
+                return self.call.mediator.pin(Path::new("/"));
             }
             let fd = self.call.base(name.directory)?;
             let path = into_path(self.call.describe(fd.as_fd())?);
@@ -137,11 +137,11 @@ impl Walk<'_> {
         }
         // A final dot needs search permission, which only a real step checks.
         let dotted = rest != b"./" && components(rest).last() == Some(b".");
-        if path.len() >= PATH_MAX || (dotted && rest != b".") {
+        if path.len() >= PATH_MAX || (self.creating && rest.ends_with(b"/")) || (dotted && rest != b".") {
             return None;
         }
         let (path, slash) = (into_path(path), rest.ends_with(b"/") || dotted);
-        Some(match self.call.pin(&path) {
+        Some(match self.call.mediator.pin(&path) {
             Ok(object) if object.is(libc::S_IFLNK) && (self.follow || slash) => return None,
             Ok(object) if slash && !object.is(libc::S_IFDIR) => Err(Errno::ENOTDIR),
             Ok(object) if dotted && object.stat.st_mode & libc::S_IXUSR == 0 => return None,
@@ -149,6 +149,7 @@ impl Walk<'_> {
             Err(Errno::ENOENT) if self.creating => {
                 let (parent, name) = (path.parent()?, path.file_name()?.to_owned());
                 self.call
+                    .mediator
                     .pin(parent)
                     .map(|parent| Found::Missing(Entry { directory: parent.fd, name, slash, path }))
             }
@@ -174,6 +175,9 @@ impl Walk<'_> {
             let last = components(after).next().is_none();
             let follow = self.follow || !after.is_empty();
 
+            if last && self.creating && !after.is_empty() {
+                return Err(Errno::EISDIR);
+            }
             if name == ".." && at.path == top {
                 if beneath {
                     return Err(Errno::EXDEV);
@@ -187,8 +191,12 @@ impl Walk<'_> {
             let next = match self.child(&at, name) {
                 Err(Errno::ENOENT) if last && self.creating && at.origin == Origin::Named => {
                     let path = at.path.join(name);
-                    let slash = !after.is_empty();
-                    return Ok(Found::Missing(Entry { directory: at.fd, name: name.into(), slash, path }));
+                    return Ok(Found::Missing(Entry {
+                        directory: at.fd,
+                        name: name.into(),
+                        slash: false,
+                        path,
+                    }));
                 }
                 next => next?,
             };
@@ -207,7 +215,7 @@ impl Walk<'_> {
                 if beneath || self.restrictions.contains(ResolveFlag::RESOLVE_NO_XDEV) {
                     return Err(Errno::EXDEV);
                 }
-                at = self.call.pin(&top)?;
+                at = self.call.mediator.pin(&top)?;
             }
             (rest, offset) = ([&target, after].concat(), 0);
             if self.restrictions.is_empty()
@@ -280,6 +288,6 @@ impl Walk<'_> {
         }
         let object = self.call.identify(follow()?)?;
         // The descriptor may have come from another view, where the mount is less restricted.
-        if object.origin == Origin::Named { self.call.pin(&object.path) } else { Ok(object) }
+        if object.origin == Origin::Named { self.call.mediator.pin(&object.path) } else { Ok(object) }
     }
 }
