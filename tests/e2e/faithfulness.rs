@@ -4,15 +4,26 @@ use std::collections::BTreeMap;
 
 use crate::support::{Project, Running};
 
-/// Everything is stopped, decided and permitted.
+/// Everything is stopped, decided, permitted and recorded.
 fn fully_mediated() -> Project {
     Project::new("[log]\nreads = true\n", "permit (principal, action, resource);")
+}
+
+/// Also one in which reads are decided but not recorded, since those take a shorter way.
+fn both_ways() -> [Project; 2] {
+    let listings = r#"forbid (principal, action == Box::Action::"fs:read", resource)
+                      when { context.input.operation == Box::FsReadOperation::"enumerate" && context.input.path like "*/absent" };"#;
+    [fully_mediated(), Project::new("", listings)]
 }
 
 /// Runs a Python program in a box and outside, each in a directory of its own, and compares.
 #[track_caller]
 fn assert_same(program: &str, expected: &str) {
-    let project = fully_mediated();
+    both_ways().iter().for_each(|project| assert_same_in(project, program, expected));
+}
+
+#[track_caller]
+fn assert_same_in(project: &Project, program: &str, expected: &str) {
     project.write("program.py", program);
     let script =
         |directory| format!("mkdir {directory}; cd {directory}; echo input | python3 ../program.py | cat");
@@ -22,7 +33,10 @@ fn assert_same(program: &str, expected: &str) {
 
 #[test]
 fn random_operations_give_the_same_results_and_trees() {
-    let project = fully_mediated();
+    both_ways().iter().for_each(assert_random_operations_agree);
+}
+
+fn assert_random_operations_agree(project: &Project) {
     project.write("operations.py", include_str!("programs/random_operations.py"));
     let script = |directory| format!("mkdir {directory}; cd {directory}; python3 ../operations.py 0 150 300");
     let (native, inside) =
@@ -159,6 +173,8 @@ for n in range(20):
     readers.append(subprocess.Popen(["cat", f"p{n}"], stdout=subprocess.PIPE))
 os.mkfifo("never"); open("plain", "w").close(); os.rename("plain", "moved")
 readers.pop().kill()
+os.mkfifo("early"); early = subprocess.Popen("echo first > early", shell=True)
+import time; time.sleep(0.1); assert open("early").read() == "first\n"
 for n, reader in enumerate(readers):
     with open(f"p{n}", "w") as fifo: fifo.write("x")
     assert reader.communicate()[0] == b"x"

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::mock::{Mock, NETWORK};
-use crate::support::{Project, Running, assert_has, eventually, npm};
+use crate::support::{Project, Running, assert_has, npm};
 
 const PERMIT_CALLS: &str = "permit (principal, action == Box::Action::\"mcp:call\", resource);\n";
 const NO_WRITES: &str = r#"@id("no_writes") @description("Files are only read.")
@@ -17,7 +17,9 @@ print("starting up", flush=True)
 for line in sys.stdin:
     message = json.loads(line)
     run = message.get("params", {}).get("run")
-    if run == "silence":
+    if run == "hold":
+        print('{"method": "notifications/progress"}', flush=True)
+    if run in ("hold", "silence"):
         continue
     if run == "crash":
         sys.exit("crashed")
@@ -212,8 +214,8 @@ fn a_budget_holds_and_a_call_that_waits_for_it_blocks_nothing() {
     let project = with_echo_server("", rule);
     let session = &mut wrap(&project, "echo");
     assert!(call(session, "tools/list", json!({}))["result"].is_string());
-    session.send(r#"{"id":7,"method":"tools/call","params":{"name":"a","run":"silence"}}"#);
-    eventually("the first call is in flight", || project.verdicts("mcp:call").len() == 2);
+    let held = exchange(session, r#"{"id":7,"method":"tools/call","params":{"name":"a","run":"hold"}}"#);
+    assert_eq!(held["method"], "notifications/progress");
     session.send(r#"{"id":8,"method":"tools/call","params":{"name":"b"}}"#);
     assert_eq!(call(session, "ping", json!({}))["id"], 1);
     let cancellation = r#"{"method":"notifications/cancelled","params":{"requestId":7,"run":"silence"}}"#;

@@ -175,6 +175,18 @@ impl Actor {
         }
     }
 
+    /// Whether the request is permitted and would leave no trace in the records or the history, so
+    /// that it can be acted on without a permit. If not, it must be decided.
+    pub fn passes_unnoticed(&self, mut request: Request) -> bool {
+        let event = self.event(&mut request, Kind::Probe);
+        if !request.quiet || self.policy().could_notice(&event) {
+            return false;
+        }
+        let mut turn = self.turn();
+        let pending = turn.submit_event(event, request);
+        turn.verdict(&pending).is_ok()
+    }
+
     /// Decides again something that was permitted and is still going on, if the history has grown
     /// since `seen`. Only a denial is recorded.
     pub fn recheck(&self, seen: &mut u64, request: impl FnOnce() -> Request) -> Result<(), Denial> {

@@ -86,6 +86,10 @@ class Sequence:
     def op_open(self):
         return self.keep(checked(libc.openat(self.at(), self.path(True), self.flags(), self.mode())))
 
+    def op_read(self):
+        flags = os.O_NONBLOCK | self.random.choice([0, os.O_NOFOLLOW, os.O_DIRECTORY, os.O_CLOEXEC])
+        return self.keep(checked(libc.openat(self.at(), self.path(True), flags)))
+
     def op_openat2(self):
         flags = self.flags() & ~os.O_PATH
         creates = flags & os.O_CREAT or flags & os.O_TMPFILE == os.O_TMPFILE

@@ -105,6 +105,13 @@ impl Policy {
         self.leaves.iter().any(|leaf| leaf.needs(event) || (decided && self.consults(leaf, event)))
     }
 
+    /// Whether any event of this request could be remembered, or its verdict depend on the past.
+    pub(crate) fn could_notice(&self, request: &Event) -> bool {
+        let kinds = [Kind::Request, Kind::Granted, Kind::Response, Kind::Error];
+        let notices = |leaf: &Leaf| !leaf.selective || kinds.iter().any(|&kind| leaf.seeks(request, kind));
+        self.leaves.iter().any(|leaf| notices(leaf) || self.consults(leaf, request))
+    }
+
     /// Whether history can change the verdict on this action.
     pub fn is_temporal(&self, action: Action) -> bool {
         self.leaves_deciding(action).next().is_some()

@@ -5,6 +5,7 @@ use std::ffi::CString;
 use std::fs::File;
 use std::io::{IoSlice, IoSliceMut, Read};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -246,9 +247,9 @@ struct Together([(Pid, CpuSet); 2]);
 
 impl Together {
     fn new(caller: Pid) -> Option<Self> {
+        static OURS: LazyLock<Option<CpuSet>> = LazyLock::new(|| sched_getaffinity(Pid::this()).ok());
         let this = Pid::from_raw(0);
-        let together =
-            Self([(caller, sched_getaffinity(caller).ok()?), (this, sched_getaffinity(this).ok()?)]);
+        let together = Self([(caller, sched_getaffinity(caller).ok()?), (this, (*OURS)?)]);
         let mut here = CpuSet::new();
         here.set(sched_getcpu().ok()?).ok()?;
         together

@@ -6,6 +6,7 @@
 
 mod attributes;
 mod call;
+mod direct;
 mod dispatch;
 mod entries;
 mod fixtures;

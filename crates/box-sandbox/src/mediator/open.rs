@@ -108,6 +108,11 @@ impl Call<'_> {
                 self.walk(true).restricted(restrictions.unwrap_or(ResolveFlag::empty())).entry(name)?;
             return Err(if exclusive && entry.is_special() { Errno::EEXIST } else { Errno::EISDIR });
         }
+        if restrictions.is_none()
+            && let Some(opened) = self.read_directly(name, opening.flags)
+        {
+            return opened.map(|fd| opening.reply(fd));
+        }
         for _ in 0..MAX_TRIES {
             let still = self.mediator.fixtures.still();
             let walk = self.walk(!opening.has(OFlag::O_NOFOLLOW) && !exclusive).creating(creating);

@@ -119,25 +119,10 @@ impl Walk<'_> {
     /// The usual case in one system call: with no link and no `..`, the text is the true path.
     /// `None` if that does not settle it.
     fn leap(&self, base: Vec<u8>, rest: &[u8]) -> Option<Result<Found>> {
-        if !base.starts_with(b"/") || base.ends_with(DELETED) {
-            return None;
-        }
-        let mut path = base;
-        for component in components(rest) {
-            match component {
-                b".." => return None,
-                b"." => {}
-                name => {
-                    if path != b"/" {
-                        path.push(b'/');
-                    }
-                    path.extend_from_slice(name);
-                }
-            }
-        }
+        let path = plain_path(base, rest)?;
         // A final dot needs search permission, which only a real step checks.
         let dotted = rest != b"./" && components(rest).last() == Some(b".");
-        if path.len() >= PATH_MAX || (self.creating && rest.ends_with(b"/")) || (dotted && rest != b".") {
+        if (self.creating && rest.ends_with(b"/")) || (dotted && rest != b".") {
             return None;
         }
         let (path, slash) = (into_path(path), rest.ends_with(b"/") || dotted);
@@ -290,4 +275,22 @@ impl Walk<'_> {
         // The descriptor may have come from another view, where the mount is less restricted.
         if object.origin == Origin::Named { self.call.mediator.pin(&object.path) } else { Ok(object) }
     }
+}
+
+/// Joins a directory's true path and a path with no `..` in it. Unless there is a link on the way,
+/// the result is a true path too.
+pub(super) fn plain_path(mut path: Vec<u8>, rest: &[u8]) -> Option<Vec<u8>> {
+    if !path.starts_with(b"/") || path.ends_with(DELETED) {
+        return None;
+    }
+    path.reserve(rest.len() + 1);
+    for component in components(rest).filter(|component| *component != b".") {
+        if component == b".." {
+            return None;
+        } else if path != b"/" {
+            path.push(b'/');
+        }
+        path.extend_from_slice(component);
+    }
+    (path.len() < PATH_MAX).then_some(path)
 }
