@@ -85,8 +85,8 @@ pub fn time(spinners: usize) {
     let _spinners: Vec<_> = (0..spinners)
         .map(|_| Running::new(project.command("setsid").args(["sh", "-c", "while :; do :; done"])))
         .collect();
-    let only = std::env::var("BENCH_WORK").unwrap_or_default();
-    for (name, before, work, rounds) in WORK.iter().filter(|(name, ..)| name.contains(&only)) {
+    // Unpacking and deleting are timed only on an idle machine.
+    for (name, before, work, rounds) in &WORK[..if spinners == 0 { WORK.len() } else { 4 }] {
         println!(" {name}");
         let prepare = |_| drop(project.outside(before).succeeds());
         let times = interleaved(shells.len(), *rounds, prepare, |index| perform(&mut shells[index], work));

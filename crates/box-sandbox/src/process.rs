@@ -87,6 +87,7 @@ pub fn spawn_daemon<T>(
         chdir("/")?;
         umask(Mode::from_bits_truncate(0o077));
         nix::sys::prctl::set_dumpable(false)?;
+        nix::sys::prctl::set_name(c"box-supervisor")?;
         sys::process::reset_signals();
         for signal in [Signal::SIGPIPE, Signal::SIGXFSZ, Signal::SIGIO] {
             sys::process::set_ignored(signal, true)?;

@@ -207,6 +207,13 @@ impl Project {
     }
 }
 
+impl Drop for Project {
+    /// So that a directory which a test made read-only can be removed.
+    fn drop(&mut self) {
+        let _ = Command::new("chmod").args(["-Rf", "u+rwX"]).arg(&self.home).status();
+    }
+}
+
 /// Dropping it kills the command.
 pub struct Running {
     child: Child,

@@ -65,6 +65,7 @@ pub fn main() -> ! {
 
 /// `None` in the process that only created the namespaces, and if the supervisor changes its mind.
 fn build(supervisor: &Channel) -> Result<Option<Reaper>, SetupError> {
+    nix::sys::prctl::set_name(c"box-init").during("naming init")?;
     let (uid, gid) = (getuid(), getgid());
     let outside = namespace_ids()?;
     let all = NAMESPACES.iter().map(|(_, flag)| *flag).collect();
