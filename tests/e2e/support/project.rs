@@ -28,12 +28,15 @@ pub static CACHE: LazyLock<PathBuf> = LazyLock::new(|| {
     cache.canonicalize().unwrap()
 });
 
+/// A copy of the built binary. One that is up to date is left alone, as another test may be running it.
 static BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
-    let (copy, partial) = (CACHE.join("box"), CACHE.join(format!("box.{}", std::process::id())));
+    let lock = fs::File::open(&*CACHE).unwrap();
+    lock.lock().unwrap();
+    let copy = CACHE.join("box");
     // In another process: a descriptor open for writing here could be caught by another test's fork.
-    let installed = Command::new("install").arg(env!("CARGO_BIN_EXE_box")).arg(&partial).status();
+    let installed =
+        Command::new("install").arg("--compare").arg(env!("CARGO_BIN_EXE_box")).arg(&copy).status();
     assert!(installed.unwrap().success());
-    fs::rename(partial, &copy).unwrap();
     copy
 });
 

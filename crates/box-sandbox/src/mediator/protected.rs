@@ -10,6 +10,7 @@ use std::io::{Read, Seek, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use box_core::protect::{COMMON_DIRECTORY, MAX_SMALL_FILE, Protection};
 use box_core::text::random_hex;
@@ -46,6 +47,20 @@ fn content(mut file: &File) -> Result<Vec<u8>> {
         .and_then(|()| file.take(MAX_SMALL_FILE + 1).read_to_end(&mut content))
         .map_err(|_| Errno::EIO)?;
     if content.len() as u64 > MAX_SMALL_FILE { Err(Errno::EFBIG) } else { Ok(content) }
+}
+
+/// Git notes a file's change time, to the second, as it writes it, and naming the file changes that
+/// time again. Were a second to end in between, git would take the file for a local change.
+fn await_room_in_this_second() {
+    let passed =
+        Duration::from_nanos(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos().into());
+    // Files are stamped by a clock that lags by up to a tick.
+    let tick = Duration::from_millis(15);
+    if passed < tick {
+        std::thread::sleep(tick - passed);
+    } else if passed > Duration::from_millis(500) {
+        std::thread::sleep(Duration::from_secs(1) + tick - passed);
+    }
 }
 
 fn unnamed_file(directory: &OwnedFd, mode: Mode) -> Result<File> {
@@ -168,6 +183,9 @@ impl Call<'_> {
     pub(super) fn stage(&self, staging: Staging, flags: OFlag, mode: Mode) -> Result<Reply> {
         let (mediator, entry) = (self.mediator, &staging.entry);
         let acceptable = mediator.rules.protections().could_accept(staging.protection, &entry.path);
+        if acceptable && !matches!(staging.protection, Protection::GitConfig | Protection::GitDirectory) {
+            await_room_in_this_second();
+        }
         self.adopt_umask()?;
         let mut permits = self.permits()?;
         if !acceptable || mediator.staged.lock().len() >= MAX_STAGED {
