@@ -326,3 +326,24 @@ fn a_refused_replacement_loses_nothing() {
     assert!(!project.at("r/.git/config").exists());
     assert_has(&project.read("r/.git/config.refused"), "st = status");
 }
+
+#[test]
+fn two_files_made_at_once_cannot_complete_a_repository() {
+    let program = r#"
+import os, threading
+both = 0
+for n in range(2000):
+    os.mkdir(str(n)); start = threading.Barrier(2)
+    def make(name):
+        start.wait()
+        try: os.close(os.open(f"{n}/{name}", os.O_CREAT | os.O_WRONLY, 0o755))
+        except PermissionError: pass
+    threads = [threading.Thread(target=make, args=[name]) for name in ("objects", "refs")]
+    [thread.start() for thread in threads]; [thread.join() for thread in threads]
+    both += len(os.listdir(str(n))) == 2
+print(both)"#;
+    let project = Project::new("", "");
+    project.write("race.py", program);
+    assert_eq!(project.sh("mkdir in; cd in; python3 ../race.py").succeeds(), "0\n");
+    assert_eq!(project.outside("mkdir out; cd out; python3 ../race.py").succeeds(), "2000\n");
+}

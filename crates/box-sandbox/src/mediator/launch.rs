@@ -12,6 +12,7 @@ use box_core::paths::BOX_MOUNT;
 use box_core::{FileOperation, Outcome};
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat};
+use nix::sys::signal::{Signal, kill};
 use nix::sys::stat::{Mode, fstatat};
 use nix::unistd::{AccessFlags, faccessat};
 
@@ -214,24 +215,20 @@ impl Call<'_> {
             _ => Verdict::Failed,
         };
         let substituted = !now.as_ref().is_ok_and(|now| *now == expected.after || *now == expected.before);
-        if verdict == Verdict::Failed && expected.marked {
-            clear_lineage(pid)?;
-        }
+        let cleared = if verdict == Verdict::Failed && expected.marked { clear_lineage(pid) } else { Ok(()) };
         processes.settle(pid, expected, verdict);
-        if !substituted {
-            return Ok(());
-        }
-        match now.and_then(|now| self.decide_substitute(&now)) {
-            Ok(permit) => {
-                processes.started(pid, permit);
-                Ok(())
+        let checked = cleared.and_then(|()| {
+            if substituted {
+                processes.started(pid, self.decide_substitute(&now?)?);
             }
-            Err(errno) => {
-                let (_, pidfd) = self.process()?;
-                self.confirm()?;
-                sys::process::kill(pidfd.as_fd()).and(Err(errno))
-            }
+            Ok(())
+        });
+        // This check is not made again, so any failure ends the process, by a way that needs no
+        // descriptor. While its call waits, the pid is still its own.
+        if checked.is_err() && self.confirm().is_ok() {
+            let _ = kill(pid, Signal::SIGKILL);
         }
+        checked
     }
 
     fn decide_substitute(&self, now: &Image) -> Result<LaunchPermit> {

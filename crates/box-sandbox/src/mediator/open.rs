@@ -14,6 +14,7 @@ use nix::sys::stat::{Mode, makedev};
 use super::call::{Call, Reply, Result};
 use super::judge::Permits;
 use super::object::{Entry, Found, Name, Object, Origin, proc_process};
+use super::protected::makes_repository;
 
 /// `O_TMPFILE` without the `O_DIRECTORY` that is part of it.
 const TMPFILE: OFlag = OFlag::O_TMPFILE.difference(OFlag::O_DIRECTORY);
@@ -113,8 +114,11 @@ impl Call<'_> {
         {
             return opened.map(|fd| opening.reply(fd));
         }
+        // Two files made at once could each miss the other and together make a repository. Which
+        // name is made is known only after the lookup, since the last link is followed.
+        let mut alone = false;
         for _ in 0..MAX_TRIES {
-            let still = self.mediator.fixtures.still();
+            let still = self.mediator.fixtures.lock(alone);
             let walk = self.walk(!opening.has(OFlag::O_NOFOLLOW) && !exclusive).creating(creating);
             let found = walk.restricted(restrictions.unwrap_or(ResolveFlag::empty())).find(name)?;
             if (opening.writes() || creating)
@@ -124,6 +128,7 @@ impl Call<'_> {
                 return self.stage(staging, opening.flags, opening.mode);
             }
             match found {
+                Found::Missing(entry) if !alone && makes_repository(&entry.name) => alone = true,
                 Found::Missing(entry)
                     if self.mediator.rules.protections().completes_repository(&entry.path).is_some() =>
                 {

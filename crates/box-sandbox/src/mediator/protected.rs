@@ -63,6 +63,11 @@ fn await_room_in_this_second() {
     }
 }
 
+/// Whether an entry of this name is one of the two that make a directory a repository.
+pub(super) fn makes_repository(name: &OsStr) -> bool {
+    name.eq_ignore_ascii_case("objects") || name.eq_ignore_ascii_case("refs")
+}
+
 fn unnamed_file(directory: &OwnedFd, mode: Mode) -> Result<File> {
     openat(directory, ".", OFlag::O_TMPFILE | OFlag::O_WRONLY | OFlag::O_CLOEXEC, mode).map(File::from)
 }
@@ -246,7 +251,7 @@ impl Call<'_> {
     /// The lock for adding a name: the exclusive one if that could make a directory a repository.
     pub(super) fn lock_to_create(&self, name: &Name) -> impl Sized {
         let last = Path::new(OsStr::from_bytes(&name.path)).file_name().unwrap_or_default();
-        self.mediator.fixtures.lock(last.eq_ignore_ascii_case("objects") || last.eq_ignore_ascii_case("refs"))
+        self.mediator.fixtures.lock(makes_repository(last))
     }
 
     /// If adding `entry` makes its directory a repository, vets the configuration and hooks that
