@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::sync::mpsc::{SyncSender, sync_channel};
 
+use box_core::policy::thread;
 use box_core::text::{clip, printable};
 use box_core::{Actor, Outcome, Permit, Request};
 use parking_lot::Mutex;
@@ -73,10 +74,6 @@ struct Waiting {
     id: Option<RequestId>,
     request: Request,
     method: String,
-}
-
-fn thread() -> std::thread::Builder {
-    std::thread::Builder::new().stack_size(box_core::policy::STACK_BYTES)
 }
 
 /// Relays between a client's streams and a server's until the server closes its output.

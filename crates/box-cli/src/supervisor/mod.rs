@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use box_core::EventLog;
 use box_core::config::{Config, Sources};
+use box_core::policy::thread;
 use box_core::records::Records;
 use box_sandbox::{Channel, Fixtures, Starting};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
@@ -67,10 +68,6 @@ pub fn spawn(box_dir: BoxDir, run_dir: RunDir, listener: UnixListener) -> Result
         main,
     )
     .during("cannot start the supervisor")
-}
-
-fn thread() -> std::thread::Builder {
-    std::thread::Builder::new().stack_size(box_core::policy::STACK_BYTES)
 }
 
 fn failure(error: Error) -> Event {

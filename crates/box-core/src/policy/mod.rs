@@ -26,6 +26,11 @@ use crate::event::{Action, Event, Fields, FileOperation, Kind};
 /// The stack that a thread needs to load or evaluate the deepest policy that is accepted.
 pub const STACK_BYTES: usize = 32 << 20;
 
+/// For a thread that will load or evaluate a policy.
+pub fn thread() -> std::thread::Builder {
+    std::thread::Builder::new().stack_size(STACK_BYTES)
+}
+
 struct Rule {
     cedar: cedar_policy::Policy,
     reason: Reason,

@@ -176,6 +176,11 @@ impl<'a> Call<'a> {
         CString::new(format!("{}/{entry}", self.tid)).unwrap_or_default()
     }
 
+    /// What the caller is running.
+    pub fn program_path(&self) -> Result<Vec<u8>> {
+        sys::file::read_link(self.mediator.proc.as_fd(), &self.proc_name("exe"))
+    }
+
     pub fn proc_file(&self, entry: &str) -> Result<Vec<u8>> {
         let file = openat(&self.mediator.proc, &*self.proc_name(entry), OFlag::O_CLOEXEC, Mode::empty())?;
         let mut content = Vec::with_capacity(2048);

@@ -3,14 +3,14 @@
 //! The path is judged first and then opened once, with links refused, where the general way pins
 //! the object and opens it again.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use box_core::FileOperation;
 use box_core::paths::within;
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, OpenHow, ResolveFlag, fcntl, openat, openat2};
+use nix::fcntl::{FcntlArg, OFlag, OpenHow, ResolveFlag, fcntl, openat2};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::stat::{Mode, fstat};
+use nix::sys::stat::fstat;
 
 use super::call::{Call, Result};
 use super::object::{Name, into_path, kind};
@@ -67,11 +67,9 @@ impl Call<'_> {
 
     /// Waits as a blocking open of a FIFO would have: until a writer has it open, or has had.
     fn await_writer(&self, fifo: &OwnedFd) -> Result<()> {
-        let name = fifo.as_raw_fd().to_string();
         self.blocking(|| {
             match poll(&mut [PollFd::new(fifo.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)? {
-                0 => openat(&self.mediator.own_descriptors, name.as_str(), OFlag::O_CLOEXEC, Mode::empty())
-                    .map(drop),
+                0 => self.mediator.reopen(fifo, OFlag::empty()).map(drop),
                 _ => Ok(()),
             }
         })

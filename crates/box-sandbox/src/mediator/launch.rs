@@ -19,7 +19,7 @@ use nix::unistd::{AccessFlags, faccessat};
 use super::call::{Call, Reply, Result};
 use super::object::{Name, Object, Origin, identity};
 use super::processes::{Expected, Image, Verdict, clear_lineage, has_lineage, mark_lineage};
-use crate::{init, sys};
+use crate::init;
 
 // The kernel's own limits.
 const MAX_ARGUMENT: usize = 32 * 4096;
@@ -137,10 +137,7 @@ impl Call<'_> {
 
     fn lineage(&self, program: &Object) -> Result<Lineage> {
         // `#!/usr/bin/env node` starts the command in two steps.
-        let through_env = || {
-            let exe = sys::file::read_link(self.mediator.proc.as_fd(), &self.proc_name("exe"));
-            exe.is_ok_and(|exe| exe == b"/usr/bin/env")
-        };
+        let through_env = || self.program_path().is_ok_and(|program| program == b"/usr/bin/env");
         let is_script = || self.shebang(program).is_some();
         Ok(if self.mediator.processes.is_command(self.tid, &program.path, is_script, through_env) {
             Lineage::Command
@@ -180,8 +177,7 @@ impl Call<'_> {
 
     /// A script's interpreter, and its argument if it has one.
     fn shebang(&self, program: &Object) -> Option<Vec<Vec<u8>>> {
-        let flags = OFlag::O_CLOEXEC | OFlag::O_NONBLOCK;
-        let file = openat(&self.mediator.own_descriptors, &*program.handle(), flags, Mode::empty()).ok()?;
+        let file = self.mediator.reopen(&program.fd, OFlag::O_NONBLOCK).ok()?;
         let mut head = Vec::with_capacity(SHEBANG_BYTES as usize);
         File::from(file).take(SHEBANG_BYTES).read_to_end(&mut head).ok()?;
         let line = head.strip_prefix(b"#!")?.split(|&byte| byte == b'\n' || byte == 0).next()?;

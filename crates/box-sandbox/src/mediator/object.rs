@@ -96,7 +96,8 @@ impl Object {
     }
 }
 
-fn handle(fd: BorrowedFd) -> CString {
+/// A descriptor's name among the supervisor's own.
+pub(super) fn handle(fd: BorrowedFd) -> CString {
     CString::new(fd.as_raw_fd().to_string()).unwrap_or_default()
 }
 
@@ -138,6 +139,11 @@ impl Mediator {
             above = Some(openat2(above.as_ref().unwrap_or(&self.root), part, how)?);
         }
         Object::named(openat2(above.as_ref().unwrap_or(&self.root), rest, how)?, path.to_owned())
+    }
+
+    /// Opens afresh what one of the supervisor's descriptors refers to.
+    pub(super) fn reopen(&self, fd: impl AsFd, flags: OFlag) -> Result<OwnedFd> {
+        openat(&self.own_descriptors, &*handle(fd.as_fd()), flags | OFlag::O_CLOEXEC, Mode::empty())
     }
 
     /// The entry for a true path.

@@ -161,9 +161,6 @@ impl Call<'_> {
     }
 
     fn open_new(&self, entry: &Entry, opening: Opening) -> Result<Reply> {
-        if entry.slash {
-            return Err(Errno::EISDIR);
-        }
         // O_EXCL: whatever has appeared under the name since the lookup has not been judged.
         let flags = opening.flags | OURS | OFlag::O_EXCL;
         let create = || openat(&entry.directory, entry.name.as_os_str(), flags, opening.mode);
@@ -218,7 +215,7 @@ impl Call<'_> {
         drop(still);
 
         let flags = opening.flags.difference(OFlag::O_CREAT | OFlag::O_NOFOLLOW) | OURS;
-        let reopen = || openat(&self.mediator.own_descriptors, &*object.handle(), flags, Mode::empty());
+        let reopen = || self.mediator.reopen(&object.fd, flags);
         let may_block = !(directory || object.is(libc::S_IFREG));
         permits
             .perform(Outcome::DescriptorIssued, || if may_block { self.blocking(reopen) } else { reopen() })

@@ -7,7 +7,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{Read, Seek, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -23,7 +23,7 @@ use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 
 use super::Mediator;
 use super::call::{Call, Reply, Result};
-use super::object::{Entry, Found, Name, Object, Origin, identity, kind};
+use super::object::{Entry, Found, Name, Object, Origin, handle, identity, kind};
 use super::rename::effects;
 use crate::sys;
 
@@ -77,17 +77,15 @@ impl Mediator {
         self.ever_staged.lock().contains(&identity(file))
     }
 
-    fn reopen(&self, file: impl AsFd) -> Result<File> {
-        let name = file.as_fd().as_raw_fd().to_string();
-        openat(&self.own_descriptors, name.as_str(), OFlag::O_CLOEXEC | OFlag::O_NONBLOCK, Mode::empty())
-            .map(File::from)
+    fn reader(&self, file: impl AsFd) -> Result<File> {
+        self.reopen(file, OFlag::O_NONBLOCK).map(File::from)
     }
 
     /// Gives a file with no name the entry's, in place of whatever has it.
     fn name(&self, file: &File, entry: &Entry) -> Result<()> {
-        let (directory, handle) = (&entry.directory, file.as_raw_fd().to_string());
+        let (directory, handle) = (&entry.directory, handle(file.as_fd()));
         let link = |name: &OsStr| {
-            linkat(&self.own_descriptors, handle.as_str(), directory, name, AtFlags::AT_SYMLINK_FOLLOW)
+            linkat(&self.own_descriptors, &*handle, directory, name, AtFlags::AT_SYMLINK_FOLLOW)
         };
         match link(&entry.name) {
             Err(Errno::EEXIST) => self.rules.protections().before_removal(&entry.path),
@@ -161,14 +159,13 @@ impl Call<'_> {
     /// Whether the caller is the system's git. Others get a plain refusal at once, which serves them
     /// better than one after they have written. Nothing else rests on this.
     fn is_git(&self) -> bool {
-        sys::file::read_link(self.mediator.proc.as_fd(), &self.proc_name("exe"))
-            .is_ok_and(|exe| exe.ends_with(b"/git"))
+        self.program_path().is_ok_and(|program| program.ends_with(b"/git"))
     }
 
     /// Whether an open should be staged: it gives a protected file whole new content that may pass.
     pub(super) fn staging(&self, found: &Found, flags: OFlag) -> Option<Staging> {
         let path = match found {
-            Found::Missing(entry) if !entry.slash => &entry.path,
+            Found::Missing(entry) => &entry.path,
             Found::Object(object) if object.origin == Origin::Named && object.is(libc::S_IFREG) => {
                 (flags.contains(OFlag::O_TRUNC) && !flags.contains(OFlag::O_EXCL)).then_some(&object.path)?
             }
@@ -203,7 +200,7 @@ impl Call<'_> {
                 mediator.install_copy(COMMON_DIRECTORY, mode.bits() & !self.umask()?, entry)?;
             }
             let writer = unnamed_file(&entry.directory, mode | Mode::S_IRUSR)?;
-            mediator.reopen(&writer).map(|file| (writer.into(), file))
+            mediator.reader(&writer).map(|file| (writer.into(), file))
         })?;
         mediator.ever_staged.lock().insert(identity(&fstat(&file)?));
         let number = self.inject(&writer, flags.contains(OFlag::O_CLOEXEC))?;
@@ -214,7 +211,7 @@ impl Call<'_> {
     }
 
     fn read_regular(&self, file: &Object) -> Result<Vec<u8>> {
-        if file.is(libc::S_IFREG) { content(&self.mediator.reopen(&file.fd)?) } else { Err(Errno::EINVAL) }
+        if file.is(libc::S_IFREG) { content(&self.mediator.reader(&file.fd)?) } else { Err(Errno::EINVAL) }
     }
 
     /// How git changes its configuration. The exclusive lock must be held.
@@ -273,16 +270,10 @@ impl Call<'_> {
         let hooks = sibling("hooks")?;
         if hooks.stat()?.is_some() {
             let flags = OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+            let harmless = |name: &[u8]| name == b"." || name == b".." || name.ends_with(b".sample");
             let only_samples =
                 Dir::openat(&hooks.directory, "hooks", flags, Mode::empty()).is_ok_and(|mut hooks| {
-                    hooks.iter().all(|hook| {
-                        hook.is_ok_and(|hook| {
-                            matches!(
-                                hook.file_name().to_bytes(),
-                                b"." | b".." | [.., b'.', b's', b'a', b'm', b'p', b'l', b'e']
-                            )
-                        })
-                    })
+                    hooks.iter().all(|hook| hook.is_ok_and(|hook| harmless(hook.file_name().to_bytes())))
                 });
             if !only_samples {
                 return Err(refuse(Protection::GitHooks.reason()));

@@ -44,8 +44,7 @@ impl Mediator {
         threads.retain(|thread| !thread.is_finished());
         if threads.len() < MAX_WORKERS {
             let mediator = self.clone();
-            let builder =
-                std::thread::Builder::new().name("mediator".into()).stack_size(box_core::policy::STACK_BYTES);
+            let builder = box_core::policy::thread().name("mediator".into());
             self.workers.idle.fetch_add(1, SeqCst);
             let thread = builder.spawn(move || mediator.work());
             threads.push(thread.inspect_err(|_| _ = self.workers.idle.fetch_sub(1, SeqCst))?);
