@@ -1,7 +1,6 @@
 //! What a sandbox cannot reach. Each denial has a control in which the same action succeeds.
 
 use std::net::TcpListener;
-use std::os::unix::net::UnixListener;
 
 use crate::support::{PERMIT_PROGRAMS, Project, Running, assert_has};
 
@@ -124,65 +123,6 @@ fn a_listener_on_the_host_is_out_of_reach() {
     assert!(listener.accept().is_err());
     project.outside(&dial).succeeds();
     assert!(listener.accept().is_ok());
-}
-
-#[test]
-fn a_socket_of_the_host_is_reached_only_when_named() {
-    let project = Project::new("", "");
-    let listener = UnixListener::bind(project.at("host.sock")).unwrap();
-    listener.set_nonblocking(true).unwrap();
-    project.adopt(&project.at("host.sock"));
-    let dial = |path: &str| {
-        project.python(&format!("import os, socket; socket.socket(socket.AF_UNIX).connect({path})"))
-    };
-    for path in [
-        "'host.sock'",
-        "os.symlink('host.sock', 'link') or 'link'",
-        "'/proc/self/fd/%d' % os.open('host.sock', os.O_PATH)",
-    ] {
-        dial(path).fails("[policy: sockets]").exits(1);
-    }
-    project
-        .python("import socket; socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)")
-        .fails("PermissionError")
-        .exits(1);
-    assert!(listener.accept().is_err());
-
-    project.configure("[agent]\nsockets = [\"host.sock\"]\n", "");
-    dial("'host.sock'").succeeds();
-    assert!(listener.accept().is_ok());
-}
-
-#[test]
-fn an_abstract_socket_of_the_host_is_out_of_reach() {
-    use std::os::linux::net::SocketAddrExt;
-    let name = format!("box-test-{}", std::process::id());
-    let _listener =
-        UnixListener::bind_addr(&std::os::unix::net::SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
-    let project = Project::new("", "");
-    let dial = format!("python3 -c 'import socket; socket.socket(socket.AF_UNIX).connect(\"\\0{name}\")'");
-    project.sh(&dial).fails("ConnectionRefusedError").exits(1);
-    project.outside(&dial).succeeds();
-}
-
-#[test]
-fn the_sandboxs_own_sockets_work_as_usual() {
-    let program = r#"
-import multiprocessing, socket
-for family, address in [(socket.AF_UNIX, "own.sock"), (socket.AF_UNIX, "/tmp/s"), (socket.AF_UNIX, b"\0abstract"),
-                        (socket.AF_INET, ("127.0.0.1", 3000)), (socket.AF_INET, ("0.0.0.0", 443))]:
-    server, client = socket.socket(family), socket.socket(family)
-    server.bind(address); server.listen()
-    assert server.getsockname() == address, server.getsockname()
-    client.connect(address); client.send(b"hi")
-    assert server.accept()[0].recv(9) == b"hi"
-a, b = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
-a.send(b"one"); a.send(b"two")
-assert [b.recv(9), b.recv(9)] == [b"one", b"two"]
-with multiprocessing.Manager() as manager, multiprocessing.Pool(2) as pool:
-    print(manager.list(pool.map(abs, [-1, -2])))
-"#;
-    assert_eq!(Project::new("", "").python(program).succeeds(), "[1, 2]\n");
 }
 
 #[test]

@@ -14,6 +14,7 @@ mod lifecycle;
 mod mcp;
 mod protected;
 mod records;
+mod sockets;
 mod streams;
 mod support;
 mod tools;

@@ -61,11 +61,10 @@ pub enum Report {
     },
 }
 
-/// What only a process inside the sandbox can do for the mediator. The answer is an errno, or 0.
+/// Asks init to bind a socket, which keeps the name that it was bound by. It is sent with the socket
+/// and a working directory, and the answer is an errno if it fails.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Errand {
-    /// Sent with the socket and a working directory. A socket keeps the name that it was bound by.
-    Bind { path: OsString, umask: u32 },
-    /// Answered with a connected pair of packet sockets.
-    PacketPair { nonblocking: bool },
+pub(crate) struct BindErrand {
+    pub path: OsString,
+    pub umask: u32,
 }

@@ -27,9 +27,9 @@ fn open(rows: u16, columns: u16) -> [OwnedFd; 2] {
 impl Terminal {
     pub fn new(project: &Project) -> Self {
         let [master, slave] = open(24, 80);
-        let mut shell = project.command("setsid");
+        let mut shell = project.command("env");
         shell
-            .args(["--ctty", "bash", "--norc", "--noediting", "-i"])
+            .args(["--default-signal", "setsid", "--ctty", "bash", "--norc", "--noediting", "-i"])
             .env("PS1", "ready> ")
             .env("TERM", "xterm");
         shell.stdin(slave.try_clone().unwrap()).stdout(slave.try_clone().unwrap()).stderr(slave);

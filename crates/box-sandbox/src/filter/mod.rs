@@ -18,6 +18,9 @@ pub(crate) struct Stops {
 /// `libc` lacks this on AArch64. Numbers this high are the same everywhere.
 pub(crate) const SYS_FCHMODAT2: c_long = 452;
 
+// From asm-generic/socket.h; `libc` has no binding for it.
+const SO_ZEROCOPY: c_int = 60;
+
 /// `mseal`. Later calls, such as `setxattrat`, are not mediated and so appear not to exist.
 const HIGHEST_KNOWN: c_long = 462;
 
@@ -159,6 +162,7 @@ fn rules(stops: Stops) -> Vec<Rule> {
     }
 
     add(SYS_clone, &[Test::any_bit(0, NAMESPACES)], Fail(EPERM));
+    add(SYS_clone, &[Test::masked(0, CLONE_FILES | CLONE_THREAD, CLONE_FILES)], Stop);
     add(SYS_unshare, &[Test::any_bit(0, NAMESPACES)], Fail(EPERM));
     // The answers of a newer listener would take precedence over ours.
     add(SYS_seccomp, &[Test::any_bit(1, SECCOMP_FILTER_FLAG_NEW_LISTENER as c_int)], Fail(EPERM));
@@ -170,13 +174,6 @@ fn rules(stops: Stops) -> Vec<Rule> {
         add(SYS_ioctl, &[Test::masked(1, 0xffff, c_int::from(kind) << 8 | c_int::from(number))], Fail(EPERM));
     }
 
-    // A Unix datagram can be addressed to any visible socket by `sendmsg`, unseen by the mediator.
-    // A pair is replaced by a packet pair, which only reaches its other end.
-    for kind in [SOCK_DGRAM, SOCK_RAW] {
-        let unix_datagrams = [Test::equals(0, AF_UNIX), Test::masked(1, 0xf, kind)];
-        add(SYS_socket, &unix_datagrams, Fail(EACCES));
-        add(SYS_socketpair, &unix_datagrams, Stop);
-    }
     // Other families, such as vsock, are not confined by a network namespace.
     for call in [SYS_socket, SYS_socketpair] {
         for family in [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK] {
@@ -188,6 +185,13 @@ fn rules(stops: Stops) -> Vec<Rule> {
     for (call, flags) in [(SYS_sendto, 3), (SYS_sendmsg, 2), (SYS_sendmmsg, 3)] {
         add(call, &[Test::any_bit(flags, MSG_FASTOPEN)], Fail(EOPNOTSUPP));
     }
+    for half in [Test::any_bit(4, -1), Test::any_high_bit(4)] {
+        add(SYS_sendto, &[half], Stop);
+    }
+    add(SYS_sendmsg, &[], Stop);
+    add(SYS_sendmmsg, &[], Stop);
+    // A send that the supervisor makes is a copy, so its sender would wait in vain for a completion.
+    add(SYS_setsockopt, &[Test::equals(1, SOL_SOCKET), Test::equals(2, SO_ZEROCOPY)], Fail(ENOPROTOOPT));
 
     // The kernel no longer uses this limit, so it carries a launch's permit to its descendants.
     let lineage = RLIMIT_LOCKS as c_int;

@@ -6,13 +6,13 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal, kill, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, bind, socketpair};
+use nix::sys::socket::{UnixAddr, bind};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{ForkResult, Pid, chdir, fchdir, tcsetpgrp};
 
 use super::workload;
 use crate::error::During;
-use crate::protocol::{Built, Control, Errand, Plan, Report};
+use crate::protocol::{BindErrand, Built, Control, Plan, Report};
 use crate::{Channel, SetupError, sys};
 
 pub(super) struct Reaper {
@@ -85,23 +85,13 @@ impl Reaper {
     }
 
     fn run_errand(&self) -> Option<()> {
-        let (errand, descriptors) = self.errands.receive().ok()??;
-        let result = match (errand, &descriptors[..]) {
-            (Errand::Bind { path, umask: mask }, [socket, directory]) => {
-                umask(Mode::from_bits_truncate(mask));
-                let bound = fchdir(directory)
-                    .and_then(|()| UnixAddr::new(path.as_os_str()))
-                    .and_then(|address| bind(socket.as_raw_fd(), &address));
-                chdir("/").and(bound).map(|()| Vec::new())
-            }
-            (Errand::PacketPair { nonblocking }, []) => {
-                let flags = if nonblocking { SockFlag::SOCK_NONBLOCK } else { SockFlag::empty() };
-                socketpair(AddressFamily::Unix, SockType::SeqPacket, None, flags).map(|(a, b)| vec![a, b])
-            }
-            _ => Err(Errno::EINVAL),
-        };
-        let made: Vec<_> = result.iter().flatten().map(AsFd::as_fd).collect();
-        self.errands.send(&result.as_ref().map_or_else(|errno| *errno as i32, |_| 0), &made).ok()
+        let (BindErrand { path, umask: mask }, descriptors) = self.errands.receive().ok()??;
+        let [socket, directory] = &descriptors[..] else { return None };
+        umask(Mode::from_bits_truncate(mask));
+        let bound = fchdir(directory)
+            .and_then(|()| UnixAddr::new(path.as_os_str()))
+            .and_then(|address| bind(socket.as_raw_fd(), &address));
+        self.errands.send(&chdir("/").and(bound).err().map(|errno| errno as i32), &[]).ok()
     }
 
     fn reap(&self, supervisor: &Channel) -> Option<()> {

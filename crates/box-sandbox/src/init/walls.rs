@@ -47,8 +47,9 @@ pub(super) fn raise(stops: Stops) -> Result<OwnedFd, SetupError> {
     let listener = sys::seccomp::install(&filter::program(stops)).during(
         "installing the seccomp filter (EBUSY means that another supervisor holds the only listener)",
     )?;
-    let datagrams = socket(AddressFamily::Unix, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None);
-    check(datagrams.err() == Some(Errno::EACCES), "seccomp let a refused call through")?;
+    // Without the filter, this protocol would be refused with another error.
+    let refused = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None);
+    check(refused.err() == Some(Errno::EAFNOSUPPORT), "seccomp let a refused call through")?;
     Ok(listener)
 }
 

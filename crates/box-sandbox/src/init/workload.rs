@@ -13,7 +13,7 @@ use nix::unistd::{Pid, chdir, dup2_stderr, dup2_stdin, dup2_stdout, execve, getp
 
 use super::walls;
 use crate::error::During;
-use crate::protocol::{Built, Plan};
+use crate::protocol::Plan;
 use crate::{Channel, SetupError, sys};
 
 /// Replaces each stream that is a terminal by one of the sandbox's own, set up in the same way.
@@ -35,23 +35,29 @@ pub(super) fn replace_terminal(streams: &mut [OwnedFd; 3]) -> Result<Option<Open
     Ok(Some(terminal))
 }
 
-/// Sends init a [`Built`] with the seccomp listener and then, only if `execve` fails, its errno.
+/// Sends init a `Built` with the seccomp listener and then, only if `execve` fails, its errno.
 pub(super) fn become_workload(
     plan: &Plan,
     streams: &[OwnedFd; 3],
     terminal: Option<&OwnedFd>,
     init: &Channel,
 ) -> ! {
-    match confine(plan, streams, terminal, init) {
-        Ok(listener) => {
-            let sent = init.send(&Built::Ok(()), &[listener.as_fd()]);
-            drop(listener);
-            if sent.is_ok() {
-                let Err(errno) = launch(plan);
-                let _ = init.send(&(errno as i32), &[]);
-            }
-        }
-        Err(error) => drop(init.send(&Built::Err(error), &[])),
+    // A send stops in the filter, so the listener is sent by a thread that is outside it.
+    let sent = std::thread::scope(|scope| {
+        let (confined, result) = std::sync::mpsc::channel::<Result<OwnedFd, SetupError>>();
+        let send = move || {
+            let confined = result.recv().ok()?;
+            let listener: Vec<_> = confined.iter().map(AsFd::as_fd).collect();
+            init.send(&confined.as_ref().map(drop), &listener).ok()?;
+            confined.ok().map(drop)
+        };
+        let sender = std::thread::Builder::new().spawn_scoped(scope, send).ok()?;
+        confined.send(confine(plan, streams, terminal, init)).ok()?;
+        sender.join().ok()?
+    });
+    if sent.is_some() {
+        let Err(errno) = launch(plan);
+        let _ = init.send(&(errno as i32), &[]);
     }
     sys::process::exit(125)
 }

@@ -35,8 +35,8 @@ const ERESTARTSYS: i32 = 512;
 pub(super) enum Reply {
     /// The call succeeded and returns 0.
     Done,
-    /// It returns a descriptor that the caller has been given already.
-    Injected(i32),
+    /// It returns a count, or a descriptor that the caller has been given already.
+    Value(i32),
     Descriptor {
         fd: OwnedFd,
         close_on_exec: bool,
@@ -89,7 +89,7 @@ impl<'a> Call<'a> {
         let reply = self.check_launch().and_then(|()| self.dispatch());
         let (result, flags) = match reply {
             Ok(Reply::Done) => (Ok(0), 0),
-            Ok(Reply::Injected(number)) => (Ok(number), 0),
+            Ok(Reply::Value(number)) => (Ok(number), 0),
             Ok(Reply::Continue) => (Ok(0), libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Ok(Reply::Descriptor { fd, close_on_exec }) => {
                 (self.inject(&fd, close_on_exec).map_err(|errno| errno as i32), 0)
@@ -112,6 +112,9 @@ impl<'a> Call<'a> {
     }
 
     pub fn read_into(&self, address: u64, buffer: &mut [u8]) -> Result<()> {
+        if buffer.is_empty() {
+            return Ok(());
+        }
         let remote = [RemoteIoVec { base: address as usize, len: buffer.len() }];
         match process_vm_readv(self.tid, &mut [IoSliceMut::new(buffer)], &remote) {
             Ok(length) if length == remote[0].len => Ok(()),

@@ -63,7 +63,10 @@ impl Call<'_> {
 
             SYS_connect => self.connect(),
             SYS_bind => self.bind(),
-            SYS_socketpair => self.packet_pair(),
+            SYS_sendto => self.send_to(),
+            SYS_sendmsg => self.send_message(),
+            SYS_sendmmsg => self.send_messages(),
+            SYS_clone => Ok(self.share_descriptors()),
             _ => self.dispatch_older(),
         }
     }

@@ -17,6 +17,7 @@ mod open;
 mod processes;
 mod protected;
 mod rename;
+mod send;
 mod socket;
 mod walk;
 mod workers;
@@ -27,6 +28,7 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use box_core::Actor;
 use box_core::files::FileRules;
@@ -79,6 +81,8 @@ pub(crate) struct Mediator {
     fixtures: Held,
     steer: Steer,
     sockets: OwnSockets,
+    /// Whether two processes have ever had one table of descriptors.
+    descriptors_shared: AtomicBool,
     processes: Processes,
     staged: Mutex<Vec<protected::Staged>>,
     /// Each file that has been staged. It may be under a protected name now, unknown to its descriptors.
@@ -105,6 +109,7 @@ impl Mediator {
             fixtures: parts.fixtures,
             steer: parts.steer,
             sockets: OwnSockets::new(&parts.root)?,
+            descriptors_shared: AtomicBool::new(false),
             processes: Processes::new(parts.stops.exits)?,
             staged: Mutex::default(),
             ever_staged: Mutex::default(),

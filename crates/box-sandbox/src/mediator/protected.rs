@@ -207,7 +207,7 @@ impl Call<'_> {
         // Our own descriptor must be closed before the caller goes on, or it would count as a writer.
         drop(writer);
         mediator.staged.lock().push(Staged { staging, file });
-        Ok(Reply::Injected(number))
+        Ok(Reply::Value(number))
     }
 
     fn read_regular(&self, file: &Object) -> Result<Vec<u8>> {

@@ -18,8 +18,8 @@ use parking_lot::Mutex;
 use super::FileId;
 use super::call::{Call, Reply, Result};
 use super::entries::require_vacant;
-use super::object::{Name, identity};
-use crate::protocol::Errand;
+use super::object::{Name, Object, identity};
+use crate::protocol::BindErrand;
 use crate::{init, sys};
 
 /// The socket files that were bound in this sandbox. Each is held open, so that a socket of the
@@ -45,9 +45,11 @@ impl OwnSockets {
 }
 
 /// A copy of a `sockaddr`.
-struct Address(Vec<u8>);
+pub(super) struct Address(pub Vec<u8>);
 
 impl Address {
+    pub const MAX: usize = size_of::<libc::sockaddr_storage>();
+
     fn new(family: i32, parts: &[&[u8]]) -> Self {
         Self([&(family as u16).to_ne_bytes()[..], &parts.concat()].concat())
     }
@@ -82,50 +84,90 @@ impl Address {
     }
 }
 
+/// A duplicate of one of the caller's sockets.
+pub(super) struct Socket {
+    pub fd: OwnedFd,
+    pub family: i32,
+    pub kind: i32,
+    /// One that was handed in belongs to the host's network.
+    pub is_own: bool,
+}
+
+impl Socket {
+    pub fn blocks(&self) -> Result<bool> {
+        Ok(fcntl(&self.fd, FcntlArg::F_GETFL)? & libc::O_NONBLOCK == 0)
+    }
+}
+
 impl Call<'_> {
-    /// The socket, its family and type, and the address.
-    fn socket_arguments(&self) -> Result<(OwnedFd, (i32, i32), Address)> {
-        let socket = self.descriptor(self.int(0))?;
-        let kind = sys::net::kind(socket.as_fd())?;
-        let limit = if kind.0 == libc::AF_UNIX {
-            size_of::<libc::sockaddr_un>()
-        } else {
-            size_of::<libc::sockaddr_storage>()
-        };
-        let length =
-            usize::try_from(self.int(2)).ok().filter(|&length| length <= limit).ok_or(Errno::EINVAL)?;
-        let address = Address(self.bytes(self.args[1], length)?);
-        // A socket that was handed in belongs to the host's network.
-        if sys::net::namespace(socket.as_fd())? != self.mediator.network {
+    pub(super) fn socket(&self, number: i32) -> Result<Socket> {
+        let fd = self.descriptor(number)?;
+        let (family, kind) = sys::net::kind(fd.as_fd())?;
+        let is_own = sys::net::namespace(fd.as_fd())? == self.mediator.network;
+        Ok(Socket { fd, family, kind, is_own })
+    }
+
+    pub(super) fn address(&self, socket: &Socket, at: u64, length: usize) -> Result<Address> {
+        let limit =
+            if socket.family == libc::AF_UNIX { size_of::<libc::sockaddr_un>() } else { Address::MAX };
+        if length > limit { Err(Errno::EINVAL) } else { self.bytes(at, length).map(Address) }
+    }
+
+    /// The arguments of `connect` and `bind`.
+    fn socket_arguments(&self) -> Result<(Socket, Address)> {
+        let socket = self.socket(self.int(0))?;
+        let length = usize::try_from(self.int(2)).map_err(|_| Errno::EINVAL)?;
+        let address = self.address(&socket, self.args[1], length)?;
+        if !socket.is_own {
             return Err(Errno::EACCES);
         }
         self.confirm()?;
-        Ok((socket, kind, address))
+        Ok((socket, address))
     }
 
     pub(super) fn connect(&self) -> Result<Reply> {
-        let (socket, (family, kind), address) = self.socket_arguments()?;
+        let (socket, address) = self.socket_arguments()?;
         let outbound = |to: &SocketAddr| {
-            kind == libc::SOCK_STREAM
-                && address.family() == Some(family)
+            socket.kind == libc::SOCK_STREAM
+                && address.family() == Some(socket.family)
                 && !(to.ip().is_loopback() || to.ip().is_unspecified() || to.ip() == SANDBOX_ADDRESS)
         };
-        let mut pinned = None;
-        let address = if let Some(to) = address.internet().filter(outbound) {
-            Address::of((self.mediator.steer)(to), family)
-        } else if let Some(name) = address.path().filter(|_| family == libc::AF_UNIX) {
-            let file = pinned.insert(self.reachable_socket(&name)?);
-            Address::new(family, &[file.full_handle().as_bytes_with_nul()])
-        } else {
-            address
+        let (address, _pinned) = match address.internet().filter(outbound) {
+            Some(to) => (Address::of((self.mediator.steer)(to), socket.family), None),
+            None => self.pin_address(&socket, address)?,
         };
-        let connect = || sys::net::connect(socket.as_fd(), &address.0);
-        let waits = kind != libc::SOCK_DGRAM && fcntl(&socket, FcntlArg::F_GETFL)? & libc::O_NONBLOCK == 0;
+        let connect = || sys::net::connect(socket.fd.as_fd(), &address.0);
+        let waits = socket.kind != libc::SOCK_DGRAM && socket.blocks()?;
         if waits { self.blocking(connect) } else { connect() }.map(|()| Reply::Done)
     }
 
+    /// The address that the supervisor gives a message, and what must stay open until it is sent.
+    pub(super) fn addressee(&self, socket: &Socket, address: Address) -> Result<(Address, Option<Object>)> {
+        match socket.family {
+            _ if address.0.is_empty() => Ok((address, None)),
+            _ if !socket.is_own => Err(Errno::EACCES),
+            // An addressed message has its sender's privilege, and the supervisor owns this network.
+            // With no address it goes to the kernel with the privilege of the socket's maker.
+            libc::AF_NETLINK if address.0.iter().skip(4).take(8).all(|&byte| byte == 0) => {
+                Ok((Address(Vec::new()), None))
+            }
+            libc::AF_NETLINK => Err(Errno::EPERM),
+            _ if socket.kind == libc::SOCK_DGRAM => self.pin_address(socket, address),
+            _ => Ok((address, None)),
+        }
+    }
+
+    /// Replaces the path of a socket file by the supervisor's own handle on it.
+    fn pin_address(&self, socket: &Socket, address: Address) -> Result<(Address, Option<Object>)> {
+        let Some(name) = address.path().filter(|_| socket.family == libc::AF_UNIX) else {
+            return Ok((address, None));
+        };
+        let file = self.reachable_socket(&name)?;
+        Ok((Address::new(socket.family, &[file.full_handle().as_bytes_with_nul()]), Some(file)))
+    }
+
     /// Neither a read-only mount nor a network namespace stops a connection to a socket file.
-    fn reachable_socket(&self, name: &Name) -> Result<super::object::Object> {
+    fn reachable_socket(&self, name: &Name) -> Result<Object> {
         let _still = self.mediator.fixtures.still();
         let file = self.walk(true).object(name)?;
         if !file.is(libc::S_IFSOCK) {
@@ -142,10 +184,10 @@ impl Call<'_> {
     }
 
     pub(super) fn bind(&self) -> Result<Reply> {
-        let (socket, (family, _), address) = self.socket_arguments()?;
-        match address.path().filter(|_| family == libc::AF_UNIX) {
-            Some(name) => self.bind_file(socket.as_fd(), name),
-            None => sys::net::bind(socket.as_fd(), &address.0),
+        let (socket, address) = self.socket_arguments()?;
+        match address.path().filter(|_| socket.family == libc::AF_UNIX) {
+            Some(name) => self.bind_file(socket.fd.as_fd(), name),
+            None => sys::net::bind(socket.fd.as_fd(), &address.0),
         }
         .map(|()| Reply::Done)
     }
@@ -167,7 +209,7 @@ impl Call<'_> {
         };
         let (directory, path) =
             if same { (&cwd.fd, written) } else { (&entry.directory, entry.name.clone()) };
-        let errand = Errand::Bind { path, umask: self.umask()? };
+        let errand = BindErrand { path, umask: self.umask()? };
         let mut permits = self.permits()?;
         permits.need(FileOperation::WriteContent, &entry.path)?;
         self.vet_new_repository(&entry)?;
@@ -177,22 +219,11 @@ impl Call<'_> {
         })
     }
 
-    /// Answers a request for a datagram pair with a packet pair.
-    pub(super) fn packet_pair(&self) -> Result<Reply> {
-        let flags = self.int(1);
-        let pair = self.errand(&Errand::PacketPair { nonblocking: flags & libc::SOCK_NONBLOCK != 0 }, &[])?;
-        let mut numbers = Vec::new();
-        for end in &pair {
-            numbers.extend(self.inject(end, flags & libc::SOCK_CLOEXEC != 0)?.to_ne_bytes());
-        }
-        self.write(self.args[3], &numbers).map(|()| Reply::Done)
-    }
-
-    fn errand(&self, errand: &Errand, descriptors: &[BorrowedFd]) -> Result<Vec<OwnedFd>> {
+    fn errand(&self, errand: &BindErrand, descriptors: &[BorrowedFd]) -> Result<()> {
         let init = self.mediator.errands.lock();
         match init.send(errand, descriptors).and_then(|()| init.receive()) {
-            Ok(Some((0, made))) => Ok(made),
-            Ok(Some((errno, _))) => Err(Errno::from_raw(errno)),
+            Ok(Some((None, _))) => Ok(()),
+            Ok(Some((Some(errno), _))) => Err(Errno::from_raw(errno)),
             _ => Err(Errno::EIO),
         }
     }

@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 
 /// The most that one message can carry, so that none is ever cut off and leaked.
-const SCM_MAX_FD: usize = 253;
+pub const SCM_MAX_FD: usize = 253;
 // From asm-generic/socket.h; `libc` has no binding for it.
 const SO_NETNS_COOKIE: i32 = 71;
 
@@ -37,6 +37,26 @@ pub fn bind(socket: BorrowedFd, address: &[u8]) -> nix::Result<()> {
     // SAFETY: the kernel copies `address.len()` bytes of `address`, at any alignment.
     Errno::result(unsafe { libc::bind(socket.as_raw_fd(), address.as_ptr().cast(), address.len() as u32) })
         .map(drop)
+}
+
+/// An empty `address` is none.
+pub fn send(
+    socket: BorrowedFd,
+    address: &[u8],
+    data: &[u8],
+    control: &[u8],
+    flags: i32,
+) -> nix::Result<usize> {
+    let mut part = libc::iovec { iov_base: data.as_ptr().cast_mut().cast(), iov_len: data.len() };
+    // SAFETY: the structure is integers and pointers, for which zero is valid.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    if !address.is_empty() {
+        (message.msg_name, message.msg_namelen) = (address.as_ptr().cast_mut().cast(), address.len() as u32);
+    }
+    (message.msg_iov, message.msg_iovlen) = (&raw mut part, 1);
+    (message.msg_control, message.msg_controllen) = (control.as_ptr().cast_mut().cast(), control.len() as _);
+    // SAFETY: the kernel only copies from the three slices, within their lengths and at any alignment.
+    Errno::result(unsafe { libc::sendmsg(socket.as_raw_fd(), &message, flags) }).map(|sent| sent as usize)
 }
 
 fn option<const N: usize>(socket: BorrowedFd, name: i32) -> nix::Result<[u8; N]> {

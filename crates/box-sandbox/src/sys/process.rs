@@ -68,6 +68,14 @@ pub fn copy_descriptor(pidfd: BorrowedFd, fd: i32) -> nix::Result<OwnedFd> {
     unsafe { owned(libc::syscall(libc::SYS_pidfd_getfd, pidfd.as_raw_fd(), fd, 0)) }
 }
 
+pub fn signal_thread(process: Pid, thread: Pid, signal: Signal) -> nix::Result<()> {
+    // SAFETY: the arguments are integers.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_tgkill, process.as_raw(), thread.as_raw(), signal as i32)
+    })
+    .map(drop)
+}
+
 pub fn kill(pidfd: BorrowedFd) -> nix::Result<()> {
     // SAFETY: a null `siginfo` is allowed, and the rest are integers.
     let result =
