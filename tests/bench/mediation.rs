@@ -1,10 +1,8 @@
 //! Ordinary work in a running box, against the same work outside.
 
-use std::path::PathBuf;
-use std::process::Command;
-
 use crate::support::processes::supervisor_of;
-use crate::support::{CACHE, Project, Running};
+use crate::support::rust::TOOLCHAIN;
+use crate::support::{Project, Running};
 use crate::{interleaved, pss, report};
 
 /// As a preset that hides secrets would have it: every read is decided, and no listing.
@@ -49,15 +47,6 @@ const WORK: &[(&str, &str, &str, usize)] = &[
     ("delete 20,000 files", "mkdir -p unpacked; tar xf files.tar -C unpacked; sync", "rm -rf unpacked", 5),
 ];
 
-/// A copy of the Rust toolchain that the unprivileged user can reach.
-fn toolchain() -> PathBuf {
-    let copy = CACHE.join("toolchain");
-    let script =
-        "[ -d $0 ] || { mkdir $0 && cp -r $(rustc --print sysroot)/{bin,lib} $0 && chmod -R a+rX $0; }";
-    assert!(Command::new("bash").args(["-c", script]).arg(&copy).status().unwrap().success());
-    copy
-}
-
 fn perform(shell: &mut Running, script: &str) {
     shell.send(&format!("{script}; echo status $?"));
     assert_eq!(shell.line(), "status 0", "{script}");
@@ -65,7 +54,7 @@ fn perform(shell: &mut Running, script: &str) {
 
 /// With `spinners` other processes using the processors.
 pub fn time(spinners: usize) {
-    let (project, toolchain) = (Project::empty(), toolchain());
+    let (project, toolchain) = (Project::empty(), &*TOOLCHAIN);
     project.write("fixtures.py", FIXTURES);
     let setup = "python3 fixtures.py; tar cf files.tar repository; cd repository; git init -q; git add -A; \
                  git -c user.name=a -c user.email=a@example.com -c gc.auto=0 commit -qm all; sleep 1; git status -s; sync";

@@ -124,7 +124,7 @@ fn it_edits_a_file_runs_a_command_and_calls_a_real_mcp_server_without_the_key() 
         turn(&project, &npm::filesystem_server(&project.home), policy, &["--mcp-config", &servers], steps);
 
     assert_eq!(project.read("notes.txt"), "the colour is green\n");
-    assert_has(&results[2], r"ran 42\nkey=strands_box_");
+    assert_has(&results[2], r"ran 42\nkey=sk-ant-test-");
     assert_has(&results[2], "plan.txt: No such file or directory");
     assert_has(&results[2], r"\n0\nsearched");
     assert_has(&results[3], "only the server can see this");
@@ -139,7 +139,7 @@ fn it_edits_a_file_runs_a_command_and_calls_a_real_mcp_server_without_the_key() 
     }
     // The records, the history, the private homes and the project. The control finds the placeholder.
     project.outside(&format!("grep -rla {KEY} ~")).exits(1);
-    project.outside("grep -rla strands_box_ ~").succeeds();
+    project.outside("grep -rla key=sk-ant-test- ~").succeeds();
 }
 
 #[test]

@@ -39,13 +39,13 @@ pub fn assert_egress_is_cut(project: &Project, api: &Mock, model: &Mock) {
     let (to_api, to_model) = (api.connections(), model.seen().len());
     assert_is_the_explaining_403(&project.sh(&format!("curl -si {}/", api.url("api.test"))).succeeds());
     assert_eq!(api.connections(), to_api);
-    assert_has(&project.sh(&format!("curl -si {}/", model.url("model.test"))).succeeds(), "HTTP/1.1 200");
+    assert_has(&project.sh(&format!("curl -si {}/", model.url("model.test"))).succeeds(), "HTTP/2 200");
     assert_eq!(model.seen().len(), to_model + 1);
 }
 
 #[track_caller]
 fn assert_is_the_explaining_403(response: &str) {
-    assert_has(response, "HTTP/1.1 403");
+    assert_has(response, "HTTP/2 403");
     assert_has(response, "x-box-rule: no_egress_after_customer_data\r\n");
     assert_has(
         response,
@@ -60,7 +60,7 @@ fn reading_cuts_egress(reader: &str) {
     let script = format!("{reader} public.txt; {curl}; echo ---; {reader} customer-data/list.csv; {curl}");
     let output = project.sh(&script).succeeds();
     let (before, after) = output.split_once("---").unwrap();
-    assert_has(before, "HTTP/1.1 200");
+    assert_has(before, "HTTP/2 200");
     assert_has(after, "7,basic");
     assert_is_the_explaining_403(after);
     assert_eq!((api.connections(), api.seen().len()), (1, 1));

@@ -167,7 +167,7 @@ fn a_server_gets_nothing_of_the_agents_unless_named() {
         "used_by = [\"mcp.echo\"]\n",
     );
     assert_has(&named, "[mcp.echo]");
-    assert_has(&named, "token=strands_box_");
+    assert!(named.contains("token=") && !named.contains("token=\n") && !named.contains("real-token"));
     assert_eq!(api.seen()[0].header("authorization"), "Bearer real-token-1234");
 }
 

@@ -347,3 +347,16 @@ print(both)"#;
     assert_eq!(project.sh("mkdir in; cd in; python3 ../race.py").succeeds(), "0\n");
     assert_eq!(project.outside("mkdir out; cd out; python3 ../race.py").succeeds(), "2000\n");
 }
+
+#[test]
+fn a_git_marker_may_be_empty_and_nothing_else() {
+    let project = Project::new("", "");
+    let write = |text| {
+        project.python(&format!("import os; os.write(os.open('.git', os.O_WRONLY | os.O_CREAT), b'{text}')"))
+    };
+    for text in ["", "gitdir: /tmp/elsewhere", ""] {
+        write(text).succeeds();
+        assert_eq!(project.read(".git"), "");
+    }
+    assert_eq!(project.verdicts("fs:write").iter().filter(|verdict| verdict.starts_with("deny")).count(), 1);
+}

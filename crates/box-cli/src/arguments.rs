@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use box_core::network::Published;
 use clap::{Args, Parser, Subcommand};
 
 /// Runs an AI agent in a sandbox, under a policy that sees what it has done.
@@ -70,6 +71,9 @@ pub struct RunFlags {
     /// Also allow reading and changing this file or tree
     #[arg(long, value_name = "PATH")]
     pub write: Vec<PathBuf>,
+    /// Make this port of the host's loopback reach the sandbox's
+    #[arg(long, value_name = "PORT[:SANDBOX_PORT]")]
+    pub publish: Vec<Published>,
     /// Print no notices
     #[arg(long)]
     pub quiet: bool,

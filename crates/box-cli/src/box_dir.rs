@@ -37,6 +37,10 @@ impl BoxDir {
         Ok(this)
     }
 
+    pub fn private(&self) -> PathBuf {
+        self.0.join("private")
+    }
+
     pub fn records(&self) -> PathBuf {
         self.0.join("private/records")
     }

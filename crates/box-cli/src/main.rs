@@ -66,6 +66,7 @@ fn execute(Arguments { config, name, command }: Arguments) -> Result<u8, Error> 
             read: flags.read,
             write: flags.write,
             allow_hosts: flags.allow_host,
+            publish: flags.publish,
         };
         let loaded = Config::load(&sources, &caller, &overrides)?;
         loaded.notices.iter().filter(|_| !flags.quiet).for_each(|text| error::notice(text));

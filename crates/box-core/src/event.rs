@@ -21,19 +21,21 @@ pub enum Action {
     FsMove,
     NetConnect,
     HttpRequest,
+    WebSocketConnect,
     ShellExec,
     ShellSpawn,
     McpCall,
 }
 
 impl Action {
-    pub(crate) const ALL: [Self; 9] = [
+    pub(crate) const ALL: [Self; 10] = [
         Self::FsRead,
         Self::FsWrite,
         Self::FsDelete,
         Self::FsMove,
         Self::NetConnect,
         Self::HttpRequest,
+        Self::WebSocketConnect,
         Self::ShellExec,
         Self::ShellSpawn,
         Self::McpCall,
@@ -47,6 +49,7 @@ impl Action {
             Self::FsMove => "fs:move",
             Self::NetConnect => "net:connect",
             Self::HttpRequest => "http:request",
+            Self::WebSocketConnect => "websocket:connect",
             Self::ShellExec => "shell:exec",
             Self::ShellSpawn => "shell:spawn",
             Self::McpCall => "mcp:call",
@@ -68,7 +71,7 @@ impl Action {
             Self::FsWrite | Self::FsDelete | Self::FsMove => {
                 "To allow it, add the path to `filesystem.write` in box.toml."
             }
-            Self::NetConnect | Self::HttpRequest => {
+            Self::NetConnect | Self::HttpRequest | Self::WebSocketConnect => {
                 "To allow it, add the host to `[network] allow` in box.toml."
             }
             Self::ShellExec | Self::ShellSpawn => {
@@ -176,6 +179,10 @@ impl Value {
         Self::Text(text.into().into())
     }
 
+    pub fn count(count: u64) -> Self {
+        Self::Int(count.try_into().unwrap_or(i64::MAX))
+    }
+
     pub fn as_str(&self) -> Option<&str> {
         match self {
             Self::Text(text) => Some(text),
@@ -189,9 +196,10 @@ pub(crate) struct Fields(Vec<(Cow<'static, str>, Value)>);
 
 impl Fields {
     pub fn new(fields: impl IntoIterator<Item = (&'static str, Value)>) -> Self {
-        // Room for what the log adds, so that a file decision allocates this once.
-        let mut all = Vec::with_capacity(6);
-        all.extend(fields.into_iter().map(|(name, value)| (name.into(), value)));
+        // Room for what the log adds, so that a decision allocates this once.
+        let fields = fields.into_iter();
+        let mut all = Vec::with_capacity(fields.size_hint().0 + 3);
+        all.extend(fields.map(|(name, value)| (name.into(), value)));
         Self(all)
     }
 
@@ -305,8 +313,11 @@ pub struct Request {
     pub(crate) standing: Standing,
     /// Whether a permit goes unrecorded. A denial never does.
     pub(crate) quiet: bool,
+    /// Whether it stands for every request that a tunnel could carry.
+    pub(crate) unseen: bool,
 }
 
+#[derive(Clone, Copy)]
 pub struct HttpRequest<'a> {
     pub host: &'a Host,
     pub port: u16,
@@ -319,7 +330,7 @@ pub struct HttpRequest<'a> {
 
 impl Request {
     pub(crate) fn new(action: Action, subject: String, input: Fields) -> Self {
-        Self { action, subject, input, standing: Standing::Undecided, quiet: false }
+        Self { action, subject, input, standing: Standing::Undecided, quiet: false, unseen: false }
     }
 
     pub(crate) fn file(operation: FileOperation, path: String, labels: Vec<String>) -> Self {
@@ -344,16 +355,28 @@ impl Request {
     }
 
     pub fn http(request: &HttpRequest<'_>) -> Self {
+        let mut this = Self { action: Action::HttpRequest, ..Self::websocket(request) };
+        this.input.set("body_bytes", Value::count(request.body_bytes));
+        this
+    }
+
+    pub fn websocket(request: &HttpRequest<'_>) -> Self {
         let input = Fields::new([
             ("host", Value::text(request.host.as_str())),
             ("port", Value::Int(request.port.into())),
             ("method", Value::text(request.method)),
             ("path", Value::text(request.path)),
             ("query", Value::text(request.query)),
-            ("body_bytes", Value::Int(request.body_bytes.try_into().unwrap_or(i64::MAX))),
             ("intercepted", Value::Bool(request.intercepted)),
         ]);
-        Self::new(Action::HttpRequest, request.host.with_port(request.port) + request.path, input)
+        Self::new(Action::WebSocketConnect, request.host.with_port(request.port) + request.path, input)
+    }
+
+    /// Whatever requests a tunnel could carry. Only rules that do not tell them apart decide it.
+    pub fn unseen_http(host: &Host, port: u16) -> Self {
+        let blank =
+            HttpRequest { host, port, method: "", path: "", query: "", body_bytes: 0, intercepted: false };
+        Self { unseen: true, ..Self::http(&blank) }
     }
 
     /// `item` is the `tool`, `prompt` or `uri` field and its value, for the methods that have one.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::config::{Config, Grant, Process, Programs, Right, Role};
-use crate::paths::{Traced, spell, within};
+use crate::paths::{Traced, is_system, resolve_existing, spell, within};
 use crate::pattern::PathPattern;
 use crate::policy::Policy;
 use crate::protect::{Committed, Protection, Protections};
@@ -47,12 +47,13 @@ impl FileRules {
         committed: Arc<Committed>,
     ) -> Self {
         let (view, grants) = View::new(config, role, process, policy, program);
+        let deny: Vec<_> = process.deny.iter().cloned().chain(visible_secrets(config, &view)).collect();
         let varies = |operation: FileOperation| {
             let covered = |path: &Path| {
                 view.sockets.iter().any(|socket| socket == path)
                     || grants.iter().any(|grant| grant.covers(operation, path))
             };
-            !process.deny.is_empty()
+            !deny.is_empty()
                 || policy.tells_apart(operation)
                 || !view.mounts.iter().all(|mount| covered(&mount.path))
         };
@@ -88,7 +89,7 @@ impl FileRules {
             frozen: own_files.chain(links.map(|link| link.path.clone())).collect(),
             granted: named.iter().map(|path| path.real.clone()).collect(),
             writable: writable_trees(config, policy),
-            deny: process.deny.clone(),
+            deny,
             deny_write: process.deny_write.clone(),
             labels: config.labels.clone(),
             log_reads: config.log_reads,
@@ -238,6 +239,14 @@ impl FileRules {
     pub(crate) fn denies(&self, path: &Path) -> bool {
         self.deny.iter().any(|pattern| pattern.matches(path))
     }
+}
+
+/// The files that secrets are read from, where this sandbox would see them.
+fn visible_secrets<'a>(config: &'a Config, view: &'a View) -> impl Iterator<Item = PathPattern> + 'a {
+    let files = config.routes.iter().flat_map(|route| route.source.files()).map(resolve_existing);
+    files
+        .filter(|file| (is_system(file) || view.mount_of(file).is_some()) && !view.hides(file))
+        .map(PathPattern::exactly)
 }
 
 /// Why the box's own files cannot be changed.

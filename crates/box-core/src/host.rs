@@ -4,7 +4,6 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 
 use crate::source::Mistake;
-use crate::{Reason, Standing};
 
 /// The name by which a sandbox reaches the host's loopback.
 pub const HOST_LOOPBACK: &str = "host.box.internal";
@@ -14,6 +13,10 @@ pub const SANDBOX_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 pub const SANDBOX_NETMASK: Ipv4Addr = Ipv4Addr::new(255, 254, 0, 0);
 /// The port in a sandbox that outbound connections are steered to.
 pub const GATEWAY_PORT: u16 = 1;
+
+pub fn is_web_port(port: u16) -> bool {
+    matches!(port, 80 | 443)
+}
 
 /// A lowercase name without a trailing dot, or an address in its shortest form.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -45,7 +48,11 @@ impl Host {
         self.0.parse().ok()
     }
 
-    /// `host:port`, with brackets around an IPv6 address.
+    /// With brackets around an IPv6 address.
+    pub fn in_url(&self) -> String {
+        if self.0.contains(':') { format!("[{self}]") } else { self.0.clone() }
+    }
+
     pub fn with_port(&self, port: u16) -> String {
         if self.0.contains(':') { format!("[{self}]:{port}") } else { format!("{self}:{port}") }
     }
@@ -97,7 +104,15 @@ impl HostPattern {
 
     /// With no port in the pattern, only 80 and 443 match.
     pub fn matches_web(&self, host: &Host, port: u16) -> bool {
-        self.matches(host, port) && (self.port.is_some() || matches!(port, 80 | 443))
+        self.matches(host, port) && (self.has_port() || is_web_port(port))
+    }
+
+    pub(crate) fn is_exact(&self) -> bool {
+        !self.subdomains
+    }
+
+    pub(crate) fn has_port(&self) -> bool {
+        self.port.is_some()
     }
 
     fn matches_host(&self, host: &Host) -> bool {
@@ -111,42 +126,25 @@ impl HostPattern {
     /// Whether [`Self::matches_web`] holds for both patterns on some host and port.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let ports = |pattern: &Self| pattern.port.map_or([80, 443], |port| [port; 2]);
-        ports(self).iter().any(|port| ports(other).contains(port))
-            && ((self.subdomains == other.subdomains && self.host == other.host)
-                || (self.subdomains && self.matches_host(&other.host))
-                || (other.subdomains && other.matches_host(&self.host)))
+        ports(self).iter().any(|port| ports(other).contains(port)) && self.shares_host(other)
+    }
+
+    /// Whether [`Self::matches_web`] and the other's [`Self::matches`] hold on some host and port.
+    pub(crate) fn overlaps_any_port(&self, other: &Self) -> bool {
+        if other.has_port() { self.overlaps(other) } else { self.shares_host(other) }
+    }
+
+    fn shares_host(&self, other: &Self) -> bool {
+        (self.subdomains == other.subdomains && self.host == other.host)
+            || (self.subdomains && self.matches_host(&other.host))
+            || (other.subdomains && other.matches_host(&self.host))
     }
 }
 
-/// `[network]`, as it applies to one sandbox.
-#[derive(Clone, Debug, Default)]
-pub struct Network {
-    pub(crate) open: bool,
-    pub(crate) allow: Vec<HostPattern>,
-    pub(crate) deny: Vec<HostPattern>,
-    pub(crate) allow_private: Vec<HostPattern>,
-}
-
-impl Network {
-    pub fn standing(&self, host: &Host, port: u16) -> Standing {
-        if self.deny.iter().any(|pattern| pattern.matches(host, port)) {
-            Standing::Refused(Reason::new("network.deny", "The host is in `[network] deny`."))
-        } else if self.allow.iter().any(|pattern| pattern.matches(host, port)) {
-            Standing::Granted("network.allow")
-        } else if self.open {
-            Standing::Granted("network.mode")
-        } else {
-            Standing::Undecided
-        }
-    }
-
-    /// Whether `allow` lists this very host, with no wildcard.
-    pub fn names(&self, host: &Host, port: u16) -> bool {
-        self.allow.iter().any(|pattern| !pattern.subdomains && pattern.matches(host, port))
-    }
-
-    pub fn may_be_private(&self, host: &Host, port: u16) -> bool {
-        self.allow_private.iter().any(|pattern| pattern.matches(host, port))
+impl fmt::Display for HostPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.subdomains { "*." } else { "" })?;
+        f.write_str(&self.port.map_or_else(|| self.host.in_url(), |port| self.host.with_port(port)))
     }
 }
 

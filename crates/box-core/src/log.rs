@@ -12,7 +12,7 @@ use crate::Denial;
 use crate::denial::Cause;
 use crate::event::{Action, Event, Fields, Kind, Outcome, Request, Standing, Value};
 use crate::history::{History, HistoryError};
-use crate::policy::{Engine, Matches, Policy};
+use crate::policy::{Engine, Matches, Policy, Sizing};
 use crate::records::{Decision, Records};
 
 /// How long a request waits for an earlier one that counts against the same budget.
@@ -145,7 +145,7 @@ impl Actor {
     /// Whether [`Self::decide`] could wait for another request to end.
     pub fn may_wait(&self, request: &Request) -> bool {
         self.policy().is_temporal(request.action)
-            && !self.policy().budgets(&self.event(&mut request.clone(), Kind::Request)).is_empty()
+            && !self.policy().budgets(&self.question(request)).is_empty()
     }
 
     /// Decides and records a request. The caller may act on it only while it holds the permit.
@@ -187,26 +187,55 @@ impl Actor {
         turn.verdict(&pending).is_ok()
     }
 
-    /// Decides again something that was permitted and is still going on, if the history has grown
-    /// since `seen`. Only a denial is recorded.
-    pub fn recheck(&self, seen: &mut u64, request: impl FnOnce() -> Request) -> Result<(), Denial> {
-        let remembered = self.0.log.remembered.load(Ordering::SeqCst);
-        if remembered == *seen {
-            return Ok(());
+    pub(crate) fn remembered(&self) -> u64 {
+        self.0.log.remembered.load(Ordering::SeqCst)
+    }
+
+    /// The request as an event that is only asked about.
+    fn question(&self, request: &Request) -> Event {
+        self.event(&mut request.clone(), Kind::Probe)
+    }
+
+    pub(crate) fn may_change(&self, request: &Request) -> bool {
+        self.policy().is_temporal(request.action) && self.policy().depends_on_history(&self.question(request))
+    }
+
+    pub fn sizing(&self, request: &Request) -> Sizing {
+        self.policy().sizing(&self.question(request))
+    }
+
+    /// The id of a rule that would have to see the requests that this one stands for.
+    pub fn inspector(&self, unseen: &Request) -> Option<&str> {
+        self.policy().inspector(&self.question(unseen)).map(|reason| &*reason.id)
+    }
+
+    /// Whether a permit is for any of the requests that this one stands for.
+    pub fn permits_some(&self, unseen: &Request) -> bool {
+        self.policy().permits_some_requests(&self.question(unseen))
+    }
+
+    /// Whether the request would be permitted. It leaves no trace.
+    pub fn would_permit(&self, request: Request) -> bool {
+        let mut turn = self.turn();
+        let pending = turn.probe(request);
+        turn.verdict(&pending).is_ok()
+    }
+
+    /// Judges a request without making it an event. Only a denial is recorded.
+    pub fn verify(&self, request: Request) -> Result<(), Denial> {
+        self.confirm(request, false)
+    }
+
+    pub(crate) fn confirm(&self, request: Request, under_way: bool) -> Result<(), Denial> {
+        let mut turn = self.turn();
+        let mut pending = turn.probe(request);
+        if under_way && let Ok(matches) = &mut pending.matches {
+            *matches = self.policy().without_own_effect(&pending.event, matches).into();
         }
-        let request = request();
-        if self.policy().is_temporal(request.action) {
-            let mut turn = self.turn();
-            let mut pending = turn.probe(request);
-            if let Ok(matches) = &mut pending.matches {
-                *matches = self.policy().without_own_effect(&pending.event, matches).into();
-            }
-            if let Err(cause) = turn.verdict(&pending) {
-                return turn.settle(pending, Err(cause)).map(drop);
-            }
+        match turn.verdict(&pending) {
+            Ok(_) => Ok(()),
+            denied => turn.settle(pending, denied).map(drop),
         }
-        *seen = remembered;
-        Ok(())
     }
 }
 
@@ -228,7 +257,8 @@ impl Turn<'_> {
     /// Stores the response that a budgeted message will count as if the box ends before its reply.
     fn presume(&mut self, permit: &mut Permit, budgets: &[usize]) -> Result<(), String> {
         let sent = |event: &&Event| {
-            !budgets.is_empty() && matches!(event.action, Action::HttpRequest | Action::McpCall)
+            !budgets.is_empty()
+                && matches!(event.action, Action::HttpRequest | Action::WebSocketConnect | Action::McpCall)
         };
         let Some(request) = permit.event.as_ref().filter(sent) else { return Ok(()) };
         let output = self.actor.policy().presumed_output(budgets, request);
@@ -278,8 +308,11 @@ impl Turn<'_> {
     fn submit_event(&mut self, mut event: Event, request: Request) -> Pending {
         self.stamp(&mut event);
         event.request = event.time;
-        let matches = self.persist(&event).and_then(|()| self.state.engine.evaluate(&event));
-        let Request { subject, standing, quiet, .. } = request;
+        let mut matches = self.persist(&event).and_then(|()| self.state.engine.evaluate(&event));
+        let Request { subject, standing, quiet, unseen, .. } = request;
+        if unseen && let Ok(matches) = &mut matches {
+            *matches = self.actor.policy().for_any_request(matches).into();
+        }
         Pending { event, subject, standing, quiet, matches }
     }
 
@@ -367,9 +400,9 @@ pub struct Permit {
 }
 
 impl Permit {
-    /// Whether a rule that permitted this tests for the very host, with no wildcard.
-    pub fn names_host(&self, host: &str) -> bool {
-        self.matches.permits.iter().any(|&rule| self.actor.policy().names_host(rule, host))
+    /// Whether a rule that permitted this tests for the very value, with no wildcard.
+    pub fn names(&self, field: &str, value: &str) -> bool {
+        self.matches.permits.iter().any(|&rule| self.actor.policy().names(rule, field, value))
     }
 
     /// Whether other requests wait for this one's outcome.

@@ -10,6 +10,15 @@ use serde::{Deserialize, Serialize};
 pub const SYSTEM_TREES: &[&str] =
     &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
 
+/// Where distributions keep their bundle of trusted roots.
+pub const SYSTEM_BUNDLES: [&str; 5] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+
 /// Where a sandbox finds what the box gives it: its socket, its CA and its program aliases.
 pub const BOX_MOUNT: &str = "/run/box";
 

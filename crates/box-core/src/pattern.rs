@@ -68,6 +68,11 @@ impl PathPattern {
         Ok(Self { roots, links, rest, verbatim: verbatim.collect() })
     }
 
+    /// One true path, whatever characters are in it.
+    pub(crate) fn exactly(path: PathBuf) -> Self {
+        Self { roots: vec![path], links: Vec::new(), rest: Rest::Tree, verbatim: Vec::new() }
+    }
+
     pub fn may_match_within(&self, tree: &Path) -> bool {
         self.roots.iter().any(|root| below(tree, root).or(below(root, tree)).is_some())
     }

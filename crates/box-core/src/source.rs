@@ -77,6 +77,10 @@ impl LoadError {
     pub fn about(place: impl ToString, cause: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { place: place.to_string(), excerpt: None, cause: cause.into(), fix: fix.into() }
     }
+
+    pub fn cause(&self) -> &str {
+        &self.cause
+    }
 }
 
 impl fmt::Display for LoadError {

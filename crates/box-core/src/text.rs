@@ -34,7 +34,7 @@ pub fn clip(text: &str, limit: usize) -> Cow<'_, str> {
     format!("{}…", &text[..end]).into()
 }
 
-pub(crate) fn hex(bytes: &[u8]) -> String {
+pub fn hex(bytes: &[u8]) -> String {
     let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
     bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect()
 }
@@ -43,11 +43,15 @@ pub fn sha256_hex(bytes: &[u8]) -> String {
     hex(digest(&SHA256, bytes).as_ref())
 }
 
+pub fn random_bytes(count: usize) -> Vec<u8> {
+    let mut random = vec![0; count];
+    SystemRandom::new().fill(&mut random).expect("getrandom cannot fail on a supported kernel");
+    random
+}
+
 /// `bytes` unpredictable bytes, in hexadecimal.
 pub fn random_hex(bytes: usize) -> String {
-    let mut random = vec![0; bytes];
-    SystemRandom::new().fill(&mut random).expect("getrandom cannot fail on a supported kernel");
-    hex(&random)
+    hex(&random_bytes(bytes))
 }
 
 #[cfg(test)]

@@ -1,51 +1,179 @@
 //! One reading of a request's host and path, used for the decision, the credential and the wire.
 
-use box_core::host::Host;
-use hyper::header::HOST;
+use box_core::HttpRequest;
+use hyper::header::{
+    CONNECTION, EXPECT, HOST, HeaderName, HeaderValue, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
+};
 use hyper::http::request::Parts;
-use hyper::http::uri::Authority;
+use hyper::{HeaderMap, Method, Version};
 
+use crate::client::Client;
 use crate::directory::Destination;
+use crate::refusal::Refusal;
 
-/// Whether the request has one `Host`, and names nothing but the destination that was connected to.
-pub(crate) fn names_only(request: &Parts, destination: &Destination) -> bool {
-    let agrees = |authority: &Authority| {
-        !authority.as_str().contains('@')
-            && Host::parse(authority.host()).as_ref() == Some(&destination.host)
-            && (authority.as_str() == authority.host() || authority.port_u16() == Some(destination.port))
-    };
-    let mut hosts = request.headers.get_all(HOST).iter();
-    hosts.next().and_then(|host| Authority::try_from(host.as_bytes()).ok()).is_some_and(|host| agrees(&host))
-        && hosts.next().is_none()
-        && request.uri.authority().is_none_or(agrees)
+/// Many frameworks take the method from one of these.
+const METHOD_HEADERS: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
+
+/// Where a request is to go.
+pub(crate) struct Target {
+    pub to: Destination,
+    pub encrypted: bool,
+    /// Whether every name that the client has given is that destination's.
+    pub agrees: bool,
 }
 
-/// Decodes unreserved escapes and removes dot segments. `None` if an escape is malformed, since
-/// decoding around it could make a new one.
-pub(crate) fn path(written: &str) -> Option<String> {
-    let mut pieces = written.strip_prefix('/')?.split('%');
-    let mut decoded = pieces.next()?.to_owned();
+impl Target {
+    pub fn of(head: &Parts, client: &Client) -> Result<Self, Refusal> {
+        let (mut to, mut encrypted) = (client.to.clone(), client.encrypted);
+        // Only a request to a proxy has a whole URL, and the proxy's own name then means nothing.
+        if let Some(authority) =
+            head.uri.authority().filter(|_| client.may_proxy && head.version != Version::HTTP_2)
+        {
+            encrypted = match head.uri.scheme_str() {
+                Some("http" | "ws") => false,
+                Some("https" | "wss") => true,
+                _ => return Err(Refusal::Malformed("its URL is not http or https")),
+            };
+            to = Destination::parse(authority.as_str(), Some(if encrypted { 443 } else { 80 }))
+                .ok_or(Refusal::Malformed("its URL has no valid host"))?;
+        }
+        let names = |text: &str| Destination::parse(text, Some(to.port)).as_ref() == Some(&to);
+        let mut hosts = head.headers.get_all(HOST).iter();
+        let host = match (hosts.next(), hosts.next()) {
+            (_, Some(_)) => return Err(Refusal::Malformed("it has more than one `Host`")),
+            (None, _) if head.version == Version::HTTP_11 => {
+                return Err(Refusal::Malformed("it has no `Host`"));
+            }
+            (host, None) => host,
+        };
+        let agrees = client.name_agrees
+            && host.is_none_or(|host| host.to_str().is_ok_and(names))
+            && head.uri.authority().is_none_or(|authority| names(authority.as_str()));
+        Ok(Self { to, encrypted, agrees })
+    }
+}
+
+/// Another way in which servers commonly read a request. A forbid must not match that either.
+pub(crate) enum Alias {
+    Method(String),
+    Path(String),
+}
+
+impl Alias {
+    pub fn apply<'a>(&'a self, request: HttpRequest<'a>) -> HttpRequest<'a> {
+        match self {
+            Self::Method(method) => HttpRequest { method, ..request },
+            Self::Path(path) => HttpRequest { path, ..request },
+        }
+    }
+}
+
+/// Leaves the head with a canonical path as its target, a canonical `Host`, and nothing about this connection.
+pub(crate) fn rewrite(head: &mut Parts, to: &Destination) -> Result<Vec<Alias>, Refusal> {
+    // Some servers read `post` as POST, which a rule on POST would miss.
+    if head.method.as_str().bytes().any(|byte| byte.is_ascii_lowercase()) {
+        return Err(Refusal::Malformed("its method is not in upper case"));
+    } else if head
+        .headers
+        .get_all(TRANSFER_ENCODING)
+        .iter()
+        .enumerate()
+        .any(|(index, coding)| index > 0 || !coding.as_bytes().eq_ignore_ascii_case(b"chunked"))
+    {
+        return Err(Refusal::Malformed("it has a transfer coding other than chunked"));
+    }
+    let written = head.headers.get(HOST).and_then(|host| host.to_str().ok());
+    let written = written.or(head.uri.authority().map(|authority| authority.as_str()));
+    // A signature that the client has made covers the port only if it wrote one.
+    let ported =
+        written.map_or(!matches!(to.port, 80 | 443), |text| Destination::parse(text, None).is_some());
+    let host = if ported { to.host.with_port(to.port) } else { to.host.in_url() };
+    if head.headers.get(HOST).is_none_or(|own| *own != host) {
+        let host = HeaderValue::try_from(host).expect("a canonical host is a header value");
+        // It goes first, where servers and their filters expect it.
+        let mut headers = HeaderMap::from_iter([(HOST, host)]);
+        head.headers.remove(HOST);
+        headers.extend(std::mem::take(&mut head.headers));
+        head.headers = headers;
+    }
+
+    let whole_server = head.method == Method::OPTIONS && head.uri == "*";
+    let path =
+        if whole_server { Ok("/".into()) } else { path(head.uri.path()) }.map_err(Refusal::Malformed)?;
+    let mut aliases = Vec::new();
+    if path.contains("//") {
+        let merged: Vec<_> = path.split_inclusive('/').skip(1).filter(|segment| *segment != "/").collect();
+        aliases.push(Alias::Path(format!("/{}", merged.concat())));
+    }
+    if path != head.uri.path() || head.uri.authority().is_some() {
+        let target = head.uri.query().map_or_else(|| path.clone(), |query| format!("{path}?{query}"));
+        head.uri = target.try_into().map_err(|_| Refusal::Malformed("its target is not valid"))?;
+    }
+
+    let takes_trailers = head.headers.get(TE).is_some_and(|codings| codings == "trailers");
+    remove_hop_by_hop(&mut head.headers);
+    head.headers.extend(takes_trailers.then_some((TE, HeaderValue::from_static("trailers"))));
+    for (_, method) in head.headers.iter().filter(|(name, _)| METHOD_HEADERS.contains(&name.as_str())) {
+        aliases.push(Alias::Method(String::from_utf8_lossy(method.as_bytes()).to_ascii_uppercase()));
+    }
+    Ok(aliases)
+}
+
+pub(crate) fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    let always = |name: &&HeaderName| {
+        matches!(**name, CONNECTION | EXPECT | PROXY_AUTHORIZATION | TE | TRANSFER_ENCODING | UPGRADE)
+            || matches!(name.as_str(), "keep-alive" | "proxy-connection")
+    };
+    let listed =
+        headers.get_all(CONNECTION).iter().flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+    let listed =
+        listed.filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok()).filter(|name| name != HOST);
+    for name in listed.chain(headers.keys().filter(always).cloned()).collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+}
+
+/// Decodes unreserved escapes and removes dot segments.
+fn path(written: &str) -> Result<String, &'static str> {
+    let mut pieces = written.strip_prefix('/').ok_or("its path does not start with `/`")?.split('%');
+    let mut decoded = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
-        let (digits, rest) =
-            piece.split_at_checked(2).filter(|(d, _)| d.bytes().all(|b| b.is_ascii_hexdigit()))?;
-        match u8::from_str_radix(digits, 16).ok()? {
-            byte if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) => decoded.push(byte.into()),
+        // Decoding around a malformed escape could make a new one.
+        let escape =
+            piece.split_at_checked(2).filter(|(digits, _)| digits.bytes().all(|b| b.is_ascii_hexdigit()));
+        let (digits, rest) = escape.ok_or("its path has a bad `%` escape")?;
+        match u8::from_str_radix(digits, 16) {
+            Ok(byte) if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) => decoded.push(byte.into()),
             _ => decoded.extend(["%", &digits.to_ascii_uppercase()]),
         }
         decoded.push_str(rest);
+    }
+    if !decoded.split('/').any(|segment| segment == "." || segment.contains("..")) {
+        decoded.insert(0, '/');
+        return Ok(decoded);
     }
     let mut segments = Vec::new();
     for segment in decoded.split('/') {
         match segment {
             "." => {}
             ".." => drop(segments.pop()),
+            segment if climbs(segment) => {
+                return Err("its path has a `..` that only some servers would follow");
+            }
             segment => segments.push(segment),
         }
     }
     if matches!(decoded.rsplit('/').next(), Some("." | "..")) {
         segments.push("");
     }
-    Some(format!("/{}", segments.join("/")))
+    Ok(format!("/{}", segments.join("/")))
+}
+
+/// Whether a segment holds `..` between what some servers take for separators.
+fn climbs(segment: &str) -> bool {
+    let parts =
+        segment.split(['\\', ';']).flat_map(|part| part.split("%2F")).flat_map(|part| part.split("%5C"));
+    parts.into_iter().any(|part| part == "..")
 }
 
 #[cfg(test)]
@@ -64,10 +192,14 @@ mod tests {
             ("/%252e", Some("/%252e")),
             ("/%%32e", None),
             ("/a%", None),
+            ("/compare/main..next", Some("/compare/main..next")),
+            ("/v1/..%2fadmin", None),
+            ("/v1/..;/admin", None),
+            ("/v1/x\\..\\admin", None),
             ("*", None),
         ] {
-            assert_eq!(path(written).as_deref(), canonical, "{written}");
-            assert_eq!(canonical.and_then(path).as_deref(), canonical, "{written} twice");
+            assert_eq!(path(written).ok().as_deref(), canonical, "{written}");
+            assert_eq!(canonical.and_then(|once| path(once).ok()).as_deref(), canonical, "{written} twice");
         }
     }
 }

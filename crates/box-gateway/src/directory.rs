@@ -18,6 +18,19 @@ pub(crate) struct Destination {
     pub port: u16,
 }
 
+impl Destination {
+    /// From `host[:port]`.
+    pub fn parse(text: &str, default_port: Option<u16>) -> Option<Self> {
+        let (host, port) = match text.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')) {
+            Some((host, port)) if port.bytes().all(|byte| byte.is_ascii_digit()) => (host, port.parse().ok()),
+            Some(_) => return None,
+            None => (text, default_port),
+        };
+        let bracketed = host.starts_with('[') == host.contains(':');
+        Some(Self { host: Host::parse(host).filter(|_| bracketed)?, port: port.filter(|&port| port != 0)? })
+    }
+}
+
 /// Names get addresses in 198.18.0.0/16 and destinations in 198.19.0.0/16, so the address that a
 /// connection arrives at says all about it, on any port and with no state per connection.
 #[derive(Default)]
@@ -71,12 +84,15 @@ impl Directory {
         self.names.lock().address(name)
     }
 
+    /// A synthetic address stands for the name that was looked up.
+    pub fn meaning(&self, to: Destination) -> Destination {
+        let name = to.host.address().and_then(|address| self.names.lock().get(address));
+        Destination { host: name.unwrap_or(to.host), port: to.port }
+    }
+
     pub fn steer(&self, to: SocketAddr) -> SocketAddrV4 {
-        let host = self.names.lock().get(to.ip()).unwrap_or_else(|| to.ip().into());
-        SocketAddrV4::new(
-            self.destinations.lock().address(Destination { host, port: to.port() }),
-            GATEWAY_PORT,
-        )
+        let to = self.meaning(Destination { host: to.ip().into(), port: to.port() });
+        SocketAddrV4::new(self.destinations.lock().address(to), GATEWAY_PORT)
     }
 
     pub fn destination(&self, steered: IpAddr) -> Option<Destination> {

@@ -1,52 +1,56 @@
-//! A sandbox's only way out: a stub resolver, and an intercepting HTTP gateway.
+//! A sandbox's only way out: a stub resolver, and an intercepting gateway.
 //!
 //! The resolver answers every name with a synthetic address and asks nobody. A connection to such an
 //! address is steered here, where each request is decided before any real lookup or connection.
 #![forbid(unsafe_code)]
 
-mod authority;
-mod body;
 mod canonical;
-mod connection;
+mod client;
 mod credentials;
 mod directory;
 mod dns;
 mod exchange;
-mod floor;
-mod redact;
+mod publish;
 mod refusal;
+mod reply;
+mod stream;
+mod tunnel;
+mod upload;
 mod upstream;
+mod websocket;
 
 use std::io;
 use std::net::{SocketAddr, SocketAddrV4};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use box_core::config::Caller;
-use box_core::host::Network;
+use box_core::network::Network;
 use box_core::{Actor, Denial, Permit, Request};
-use tokio::net::{TcpListener, UdpSocket};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
-use self::authority::Authority;
-pub use self::credentials::Credentials;
+pub use self::client::anchors::Anchors;
+use self::client::authority::Authority;
+pub use self::credentials::{Credentials, Secrets};
 use self::directory::Directory;
-use self::upstream::Trust;
+pub use self::publish::{InnerSocket, Publisher};
+use self::upstream::{Pool, Proxies, Trust};
 
 /// Further connections of one sandbox wait until one of these ends.
 const MAX_CONNECTIONS: usize = 4096;
+const MAX_UPSTREAM: usize = 8192;
+/// How much is copied at a time.
+const PIECE: usize = 64 << 10;
+/// HTTP/2's flow control. A connection's window is the larger, so that unread streams do not stall the rest.
+const STREAM_WINDOW: u32 = 2 << 20;
+const CONNECTION_WINDOW: u32 = 256 << 20;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot create the gateway's certificate: {0}")]
 pub struct CertificateError(#[from] rcgen::Error);
-
-#[expect(
-    deprecated,
-    reason = "ring has no post-quantum key exchange, but it is what makes and hashes all else"
-)]
-fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
-    rustls::crypto::ring::default_provider().into()
-}
 
 /// The gateway of one sandbox.
 pub struct Gateway {
@@ -56,23 +60,44 @@ pub struct Gateway {
     authority: Authority,
     directory: Directory,
     trust: Trust,
+    proxies: Proxies,
+    pool: Pool,
+    /// One for each connection to a server.
+    slots: Arc<Semaphore>,
+    /// Where large bodies are held, in files that have no name.
+    scratch: PathBuf,
 }
 
 impl Gateway {
-    /// Upstream servers are verified against the trust store that `caller` names, or the host's.
+    /// The trust store and the upstream proxy are those that `caller` names, or the host's.
     pub fn new(
         actor: Actor,
         network: Network,
         credentials: Credentials,
         caller: &Caller,
+        scratch: PathBuf,
     ) -> Result<Arc<Self>, CertificateError> {
-        let (authority, trust) = (Authority::new()?, Trust::new(caller));
-        Ok(Arc::new(Self { actor, network, credentials, authority, directory: Directory::default(), trust }))
+        Ok(Arc::new(Self {
+            actor,
+            network,
+            credentials,
+            authority: Authority::new()?,
+            directory: Directory::default(),
+            trust: Trust::new(caller),
+            proxies: Proxies::new(caller),
+            pool: Pool::default(),
+            slots: Semaphore::new(MAX_UPSTREAM).into(),
+            scratch,
+        }))
     }
 
-    /// What the sandbox must trust, as PEM. Its key exists only in this process's memory.
-    pub fn ca_certificate(&self) -> &str {
-        self.authority.certificate()
+    /// What the sandbox must trust. Real roots slow each client's start, so only a passthrough host brings them.
+    pub fn anchors(&self) -> Anchors {
+        let mut certificates = vec![self.authority.certificate().clone()];
+        if self.network.has_passthrough() {
+            certificates.extend(self.trust.roots());
+        }
+        Anchors::new(&certificates)
     }
 
     /// The address in the sandbox at which a connection meant for `destination` is taken.
@@ -100,19 +125,25 @@ impl Gateway {
         resolver.set_nonblocking(true)?;
         listener.set_nonblocking(true)?;
         let (resolver, listener) = (UdpSocket::from_std(resolver)?, TcpListener::from_std(listener)?);
-        let accept = async {
-            let mut connections = JoinSet::new();
-            loop {
-                tokio::select! {
-                    Some(_) = connections.join_next() => {}
-                    accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                        Ok((stream, _)) => drop(connections.spawn(connection::serve(self.clone(), stream))),
-                        // Out of descriptors, most likely: let some connections end.
-                        Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
-                    }
-                }
+        let accepting = accept(listener, |stream| client::serve(self.clone(), stream));
+        tokio::join!(accepting, dns::serve(&self.directory, &resolver), self.pool.tend()).0
+    }
+}
+
+/// Dropping it ends every connection.
+async fn accept<F>(listener: TcpListener, serve: impl Fn(TcpStream) -> F) -> io::Result<()>
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            Some(_) = connections.join_next() => {}
+            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
+                Ok((stream, _)) => drop(connections.spawn(serve(stream))),
+                // Out of descriptors, most likely: let some connections end.
+                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             }
-        };
-        tokio::join!(accept, dns::serve(&self.directory, &resolver)).0
+        }
     }
 }

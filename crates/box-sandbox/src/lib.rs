@@ -18,6 +18,6 @@ mod sys;
 pub use channel::Channel;
 pub use error::SetupError;
 pub use mediator::{Fixtures, Steer};
-pub use protocol::{Control, Program, Report};
+pub use protocol::{Anchors, Control, Program, Report};
 pub use sandbox::{Endpoints, Sandbox, Setup, Starting};
 pub use sys::terminal::copy_window_size;

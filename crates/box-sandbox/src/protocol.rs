@@ -23,12 +23,19 @@ pub struct Program {
     pub foreground: bool,
 }
 
+/// The certificates that a sandbox trusts.
+#[derive(Serialize, Deserialize)]
+pub struct Anchors {
+    pub pem: String,
+    pub jks: Vec<u8>,
+}
+
 /// Sent with the three standard streams.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Plan {
     pub view: View,
     pub program: Program,
-    pub ca_certificate: String,
+    pub anchors: Anchors,
     pub aliases: Vec<String>,
     pub stops: Stops,
 }
@@ -61,10 +68,11 @@ pub enum Report {
     },
 }
 
-/// Asks init to bind a socket, which keeps the name that it was bound by. It is sent with the socket
-/// and a working directory, and the answer is an errno if it fails.
+/// What only a process inside the sandbox can do for the supervisor. The answer is an errno if it fails.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct BindErrand {
-    pub path: OsString,
-    pub umask: u32,
+pub(crate) enum Errand {
+    /// Sent with the socket and a working directory. A socket keeps the name that it was bound by.
+    Bind { path: OsString, umask: u32 },
+    /// Answered with a non-blocking TCP socket in the sandbox's network.
+    Socket { ipv6: bool },
 }

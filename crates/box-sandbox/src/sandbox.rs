@@ -17,7 +17,7 @@ use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use crate::error::During;
 use crate::filter::Stops;
 use crate::mediator::{Mediator, Parts};
-use crate::protocol::{Built, Plan};
+use crate::protocol::{Anchors, Built, Errand, Plan};
 use crate::{Channel, Control, Fixtures, Program, Report, SetupError, Steer, init, sys};
 
 /// A sandbox that is building what it can before it knows what it is for.
@@ -40,7 +40,7 @@ pub struct Setup {
     pub actor: Actor,
     pub program: Program,
     pub streams: [OwnedFd; 3],
-    pub ca_certificate: String,
+    pub anchors: Anchors,
     /// Names on the sandbox's PATH that run the `box` binary.
     pub aliases: Vec<String>,
     pub fixtures: Arc<Fixtures>,
@@ -78,7 +78,7 @@ impl Starting {
 
     /// Returns once every layer is verified and the workload's launch is being decided.
     pub fn start(self, setup: Setup) -> Result<(Sandbox, Endpoints), SetupError> {
-        let Setup { rules, actor, program, streams, ca_certificate, aliases, fixtures, steer } = setup;
+        let Setup { rules, actor, program, streams, anchors, aliases, fixtures, steer } = setup;
         let mut inherited = Vec::new();
         for stream in &streams {
             let stat = fstat(stream).during("inspecting a standard stream")?;
@@ -99,7 +99,7 @@ impl Starting {
             listings: rules.mediates(FileOperation::Enumerate),
             exits: actor.policy().needs_exit_status(),
         };
-        let plan = Plan { view, program, ca_certificate, aliases, stops };
+        let plan = Plan { view, program, anchors, aliases, stops };
         // If init has failed already, its own message says more than a broken pipe would.
         let _ = self.channel.send(&plan, &streams.each_ref().map(AsFd::as_fd));
         drop(streams);
@@ -136,6 +136,12 @@ impl Sandbox {
             self.mediator.wind_up(report);
         }
         report
+    }
+
+    /// Makes TCP sockets in the sandbox's network, for IPv6 if told so.
+    pub fn socket_maker(&self) -> impl Fn(bool) -> io::Result<OwnedFd> + use<> {
+        let mediator = self.mediator.clone();
+        move |ipv6| mediator.errand(&Errand::Socket { ipv6 }, &[])?.ok_or(io::ErrorKind::NotFound.into())
     }
 
     pub fn kill(&self) {

@@ -23,6 +23,15 @@ pub(super) fn user_name(caller: &Caller) -> String {
         .unwrap_or_else(|| "user".into())
 }
 
+/// The gateway logs in to the upstream proxy, so a sandbox that is given its URL gets no password.
+fn without_login(name: &str, value: &OsString) -> OsString {
+    let url = value.to_str().filter(|_| name.to_ascii_lowercase().ends_with("_proxy"));
+    match url.and_then(|url| url.rsplit_once('@')) {
+        Some((_, place)) => format!("http://{place}").into(),
+        None => value.clone(),
+    }
+}
+
 /// Later layers win: what is inherited, placeholders, the table's `env`, the box's own names.
 pub(super) fn compose(
     caller: &Caller,
@@ -39,15 +48,27 @@ pub(super) fn compose(
     let mut env: BTreeMap<_, _> = caller
         .vars()
         .filter(|(name, _)| inherited(name))
-        .map(|(name, value)| (name.clone(), value.clone()))
+        .map(|(name, value)| (name.clone(), without_login(name, value)))
         .collect();
     env.insert("PATH".into(), caller.search_path().into());
     env.extend(["USER", "LOGNAME"].map(|name| (name.into(), user.into())));
-    env.extend(credentials.placeholders().map(|(name, value)| (name.into(), value.into())));
+    env.extend(credentials.placeholders().into_iter().map(|(name, value)| (name, value.into())));
     env.extend(task.process.env.iter().map(|(name, value)| (name.clone(), value.into())));
 
     let own = Path::new(BOX_MOUNT);
     env.extend(CA_VARIABLES.iter().map(|name| (name.to_string(), own.join(init::CA_CERTIFICATE).into())));
+    // Any Java reads this, wherever its own trust store is. The user's options come later, and win.
+    let java = env.entry("JAVA_TOOL_OPTIONS".into()).or_default();
+    let store = format!("-Djavax.net.ssl.trustStore={BOX_MOUNT}/{}", init::JAVA_TRUST_STORE);
+    *java =
+        if java.is_empty() { store.into() } else { [store.as_ref(), java.as_os_str()].join(" ".as_ref()) };
+    let count =
+        env.get("GIT_CONFIG_COUNT").and_then(|count| count.to_str()?.parse::<u32>().ok()).unwrap_or_default();
+    for (index, (key, value)) in (u64::from(count)..).zip(credentials.git_settings()) {
+        env.insert(format!("GIT_CONFIG_KEY_{index}"), key.into());
+        env.insert(format!("GIT_CONFIG_VALUE_{index}"), value.into());
+        env.insert("GIT_CONFIG_COUNT".into(), (index + 1).to_string().into());
+    }
     env.insert("PWD".into(), task.cwd.clone().into());
     if let Some(path) = env.get_mut("PATH") {
         *path = [own.join(init::ALIASES).as_os_str(), path].join(":".as_ref());

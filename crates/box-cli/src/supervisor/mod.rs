@@ -3,6 +3,7 @@
 //! The first client starts it, and it ends with the last.
 
 mod environment;
+mod publish;
 mod run;
 mod server;
 mod tables;
@@ -18,6 +19,7 @@ use box_core::EventLog;
 use box_core::config::{Config, Sources};
 use box_core::policy::thread;
 use box_core::records::Records;
+use box_gateway::Secrets;
 use box_sandbox::{Channel, Fixtures, Starting};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use parking_lot::Mutex;
@@ -39,6 +41,8 @@ struct Supervisor {
     /// The files that the box is running under, and its log.
     loaded: Mutex<Option<(Sources, Arc<EventLog>)>>,
     fixtures: Arc<Fixtures>,
+    /// The ports of the host that its runs have published.
+    published: Mutex<Vec<u16>>,
     runtime: OnceLock<std::io::Result<Runtime>>,
 }
 
@@ -57,6 +61,7 @@ pub fn spawn(box_dir: BoxDir, run_dir: RunDir, listener: UnixListener) -> Result
             clients: Mutex::new(Some(0)),
             loaded: Mutex::default(),
             fixtures: Arc::default(),
+            published: Mutex::default(),
             runtime: OnceLock::new(),
         };
         supervisor.accept(&listener);
@@ -139,8 +144,9 @@ impl Supervisor {
         let config = Config::load(&sources, &caller, &overrides)?;
         let (log, notices) = self.log(&sources, &config)?;
         notices.into_iter().for_each(|notice| drop(client.send(&Event::Notice(notice), &[])));
+        let secrets = Secrets::new(&config.routes, &caller, config.untrusted(log.policy(), &caller)?);
         let records = Arc::new(Records::create(&self.box_dir.records())?);
-        let run = Run { supervisor: self, config, caller, log, records, committed: Arc::default() };
+        let run = Run { supervisor: self, config, caller, secrets, log, records, committed: Arc::default() };
         let ended = run.execute(starting?, &start, three_streams(streams)?, client, leftovers);
         let status = match &ended {
             Ok(Event::Exited { status }) => Some(*status),

@@ -9,6 +9,7 @@ use box_core::config::{Caller, Config, Role};
 use box_core::protect::Committed;
 use box_core::records::Records;
 use box_core::tracked::TrackedSecrets;
+use box_gateway::Secrets;
 use box_sandbox::{Channel, Sandbox, Starting};
 
 use super::workload::Task;
@@ -23,6 +24,7 @@ pub(super) struct Run<'a> {
     pub supervisor: &'a Supervisor,
     pub config: Config,
     pub caller: Caller,
+    pub secrets: Secrets,
     pub log: Arc<EventLog>,
     pub records: Arc<Records>,
     pub committed: Arc<Committed>,
@@ -50,7 +52,9 @@ impl Run<'_> {
         let aliases = tables::aliases(&self.config);
         let task =
             Task { role: Role::Agent, process: agent, words, cwd: self.config.workspace.clone(), aliases };
+        let mut ports = self.publish(client)?;
         let workload = self.launch(starting, task, start, streams)?;
+        ports.serve(workload.sandbox())?;
 
         // Beside the run, so that a large repository delays neither its start nor its end.
         let tracked = TrackedSecrets::new(&self.config.workspace, &workload.rules).and_then(|search| {
@@ -75,6 +79,7 @@ impl Run<'_> {
             open.iter().filter_map(std::sync::Weak::upgrade).for_each(|request| request.shut_down());
             ended
         });
+        drop(ports);
         if let Some((search, quick)) = tracked
             && (quick || search.is_finished())
             && let Ok(Some(notice)) = search.join()

@@ -11,8 +11,8 @@ use box_core::config::{Process, Role, search};
 use box_core::files::FileRules;
 use box_core::launch::is_general_purpose;
 use box_core::paths::{BOX_MOUNT, Traced};
-use box_gateway::{Credentials, Gateway};
-use box_sandbox::{Channel, Program, Report, Sandbox, Setup, Starting, init};
+use box_gateway::Gateway;
+use box_sandbox::{Anchors, Channel, Program, Report, Sandbox, Setup, Starting, init};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::task::JoinHandle;
@@ -59,7 +59,7 @@ impl Run<'_> {
         streams: [OwnedFd; 3],
     ) -> Result<Workload, Error> {
         let (config, source) = (&self.config, task.role.to_string());
-        let credentials = Credentials::load(&config.routes, &source, &self.caller)?;
+        let credentials = self.secrets.for_sandbox(&source)?;
         let args: Vec<_> = task.words.iter().map(|word| credentials.conceal(word.clone())).collect();
         let name = args.first().ok_or(Error::NoCommand)?.clone();
         let shown = name.to_string_lossy().into_owned();
@@ -89,7 +89,9 @@ impl Run<'_> {
             config.network_for(&task.role, task.process),
             credentials,
             &self.caller,
+            self.supervisor.box_dir.private(),
         )?;
+        let box_gateway::Anchors { pem, jks } = gateway.anchors();
         let steering = gateway.clone();
         let (sandbox, endpoints) = starting.start(Setup {
             rules: rules.clone(),
@@ -104,7 +106,7 @@ impl Run<'_> {
                 foreground: start.foreground,
             },
             streams,
-            ca_certificate: gateway.ca_certificate().into(),
+            anchors: Anchors { pem, jks },
             aliases: task.aliases,
             fixtures: self.supervisor.fixtures.clone(),
             steer: Box::new(move |destination| steering.steer(destination)),
@@ -191,6 +193,10 @@ impl Workload {
 
     pub fn kill(&self) {
         self.sandbox.kill();
+    }
+
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.sandbox
     }
 
     pub fn into_sandbox(self) -> Sandbox {

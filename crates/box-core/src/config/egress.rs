@@ -1,6 +1,8 @@
 //! `[egress.*]`: which credential is attached to requests for which destinations.
 
-use super::{Loader, raw};
+use std::time::Duration;
+
+use super::{Loader, Source, raw};
 use crate::LoadError;
 use crate::host::{Host, HostPattern};
 use crate::source::Mistake;
@@ -9,19 +11,35 @@ use crate::source::Mistake;
 pub struct Route {
     pub name: String,
     destinations: Vec<Destination>,
-    /// The variable of `box` that holds the secret.
-    pub source: String,
+    pub source: Source,
+    pub placement: Placement,
     /// The variable of the sandbox that holds the placeholder.
-    pub variable: String,
-    pub header: String,
-    pub prefix: String,
+    pub variable: Option<String>,
     /// Attach the secret even to a request that lacks the placeholder.
     pub always: bool,
-    pub placeholder_prefix: String,
+    /// With none, the placeholder looks like the secret.
+    pub placeholder_prefix: Option<String>,
+    /// The longest that a command's answer is used for.
+    pub ttl: Option<Duration>,
     used_by: Option<Vec<String>>,
     /// Where `secret.ref` is written.
     pub place: String,
 }
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Placement {
+    Header {
+        name: String,
+        prefix: String,
+    },
+    Basic,
+    Query(String),
+    /// AWS Signature Version 4.
+    Signature,
+}
+
+/// The headers that say where a request goes or where it ends, which a secret must not replace.
+const FRAMING: [&str; 6] = ["connection", "content-length", "host", "te", "transfer-encoding", "upgrade"];
 
 #[derive(Clone, Debug)]
 struct Destination {
@@ -88,6 +106,18 @@ impl Route {
         self.destinations.iter().any(|to| to.host.matches_web(host, port))
     }
 
+    /// Each destination as `host[:port][/prefix]`.
+    pub fn prefixes(&self) -> impl Iterator<Item = String> {
+        self.destinations.iter().map(|to| match &to.path {
+            PathTest::Prefix(prefix) => format!("{}{prefix}", to.host),
+            PathTest::Suffix(_) => to.host.to_string(),
+        })
+    }
+
+    pub(super) fn overlaps(&self, pattern: &HostPattern) -> bool {
+        self.destinations.iter().any(|to| to.host.overlaps_any_port(pattern))
+    }
+
     /// `source` is `agent`, `tool.NAME` or `mcp.NAME`.
     pub fn is_used_by(&self, source: &str) -> bool {
         match &self.used_by {
@@ -121,8 +151,10 @@ impl Loader<'_> {
                 }
                 self.require(
                     name,
-                    route.variable != other.variable || route.source == other.source,
-                    &format!("`egress.{}` also puts its placeholder in {}", other.name, route.variable),
+                    route.variable.is_none()
+                        || route.variable != other.variable
+                        || route.source == other.source,
+                    &format!("`egress.{}` puts its placeholder in the same variable", other.name),
                     "give one of them another `secret.env`",
                 )?;
             }
@@ -135,62 +167,96 @@ impl Loader<'_> {
         let secret = &table.secret;
         self.require(name, !table.destinations.is_empty(), "it has no destinations", "list a host")?;
         self.choice(&table.protocol, &["http"], &[])?;
-        self.choice(&secret.placement, &["header"], &["basic_auth", "query_param"])?;
         for user in table.used_by.iter().flatten() {
             let fix = format!("use one of: {}", sources.join(", "));
             self.require(user, sources.contains(user.get_ref()), "no such table", &fix)?;
         }
-        let checked = |text: &Option<raw::Text>, valid: fn(&str) -> bool, fix| {
-            let check = |text: &raw::Text| {
-                self.require(text, valid(text.get_ref()), "it cannot be sent in a header", fix)?;
-                Ok::<_, LoadError>(text.get_ref().clone())
-            };
-            text.as_ref().map(check).transpose()
-        };
-        let header = checked(&secret.header, is_token, "use letters, digits and `-`")?
-            .unwrap_or_else(|| "Authorization".into());
-        let bearer = if header.eq_ignore_ascii_case("authorization") { "Bearer " } else { "" };
-        let plain = |text: &str| !text.contains(|c: char| c.is_control() || c == '{' || c == '}');
         let source = self.secret_source(&secret.reference)?;
-        let variable = secret.env.as_ref().unwrap_or(&source);
+        let placement = self.placement(secret, &source)?;
+        let always = self.choice(&secret.inject, &["phantom", "always"], &[])? == "always"
+            || placement == Placement::Signature;
+        let variable = match (&secret.env, &source) {
+            (Some(name), _) => Some(self.variable(name)?),
+            (None, Source::Variable(name)) => {
+                Some(self.variable(&raw::Text::new(secret.reference.span(), name.clone()))?)
+            }
+            (None, _) => None,
+        };
+        self.require(
+            &secret.reference,
+            always || variable.is_some(),
+            "its placeholder has no variable",
+            "name one in `secret.env`, or set `secret.inject = \"always\"`",
+        )?;
+        let ttl = |text: &raw::Text| {
+            self.require(text, matches!(source, Source::Command(_)), "only `cmd://` expires", "remove it")?;
+            let ttl = text.get_ref().parse::<jiff::SignedDuration>().ok().and_then(|ttl| ttl.try_into().ok());
+            ttl.ok_or_else(|| self.at(text, Mistake::new("it is not a duration", "write it like \"10m\"")))
+        };
         let destination =
             |text: &raw::Text| Destination::parse(text.get_ref()).map_err(|mistake| self.at(text, mistake));
         Ok(Route {
             name: name.get_ref().clone(),
             destinations: table.destinations.iter().map(destination).collect::<Result<_, _>>()?,
-            variable: self.variable(variable)?,
-            prefix: checked(&secret.prefix, plain, "remove braces and control characters")?
-                .unwrap_or_else(|| bearer.into()),
-            header,
-            always: self.choice(&secret.inject, &["phantom", "always"], &[])? == "always",
-            placeholder_prefix: checked(
-                &secret.phantom_prefix,
-                is_token,
-                "use 1 to 64 of A-Z a-z 0-9 . _ ~ -",
-            )?
-            .unwrap_or_else(|| "strands_box_".into()),
+            placeholder_prefix: self.checked(&secret.phantom_prefix, is_token, TOKEN_RULE)?,
+            ttl: secret.ttl.as_ref().map(ttl).transpose()?,
             used_by: (table.used_by.as_ref())
                 .map(|users| users.iter().map(|user| user.get_ref().clone()).collect()),
             place: self.file.place(secret.reference.span().start),
-            source: source.into_inner(),
+            source,
+            placement,
+            variable,
+            always,
         })
     }
 
-    fn secret_source(&self, reference: &raw::Text) -> Result<raw::Text, LoadError> {
-        match reference.get_ref().split_once("://") {
-            Some(("env", name)) => Ok(raw::Text::new(reference.span(), name.to_owned())),
-            Some((scheme @ ("file" | "cmd" | "aws" | "credsd"), _)) => {
-                Err(self.unimplemented(reference, &format!("`{scheme}://`")))
+    fn checked(
+        &self,
+        text: &Option<raw::Text>,
+        valid: fn(&str) -> bool,
+        fix: &str,
+    ) -> Result<Option<String>, LoadError> {
+        let check = |text: &raw::Text| {
+            self.require(text, valid(text.get_ref()), "it cannot be sent in a request", fix)?;
+            Ok(text.get_ref().clone())
+        };
+        text.as_ref().map(check).transpose()
+    }
+
+    fn placement(&self, secret: &raw::Secret, source: &Source) -> Result<Placement, LoadError> {
+        let refuse = |keys: &[&Option<raw::Text>], cause| {
+            keys.iter().copied().flatten().try_for_each(|key| self.require(key, false, cause, "remove it"))
+        };
+        let raw::Secret { placement, header, prefix, param, .. } = secret;
+        if matches!(source, Source::Aws { .. }) {
+            let others =
+                [placement, header, prefix, param, &secret.env, &secret.inject, &secret.phantom_prefix];
+            return refuse(&others, "a signed route takes only `secret.ref`").map(|()| Placement::Signature);
+        }
+        let other = "this key belongs to another `secret.placement`";
+        match self.choice(placement, &["header", "basic_auth", "query_param"], &[])? {
+            "basic_auth" => refuse(&[header, prefix, param], other).map(|()| Placement::Basic),
+            "query_param" => {
+                refuse(&[header, prefix], other)?;
+                let missing = Mistake::new("`query_param` needs a parameter", "name it in `secret.param`");
+                let name = self.checked(param, is_token, TOKEN_RULE)?;
+                name.map(Placement::Query).ok_or_else(|| self.at(&secret.reference, missing))
             }
-            // No excerpt: the line may hold the secret itself.
-            _ => Err(LoadError::about(
-                self.file.place(reference.span().start),
-                "`secret.ref` must name where the secret is, not hold it",
-                "write \"env://NAME\" and export NAME for `box`",
-            )),
+            _ => {
+                refuse(&[param], other)?;
+                let free = |name: &str| is_token(name) && !FRAMING.contains(&&*name.to_ascii_lowercase());
+                let name = self.checked(header, free, "name a header such as `X-Api-Key`")?;
+                let name = name.unwrap_or_else(|| "Authorization".into());
+                let bearer = if name.eq_ignore_ascii_case("authorization") { "Bearer " } else { "" };
+                let plain = |text: &str| !text.contains(|c: char| c.is_control() || c == '{' || c == '}');
+                let prefix = self.checked(prefix, plain, "remove braces and control characters")?;
+                Ok(Placement::Header { name, prefix: prefix.unwrap_or_else(|| bearer.into()) })
+            }
         }
     }
 }
+
+const TOKEN_RULE: &str = "use 1 to 64 of A-Z a-z 0-9 . _ ~ -";
 
 fn is_token(text: &str) -> bool {
     (1..=64).contains(&text.len())

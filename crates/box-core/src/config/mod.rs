@@ -3,8 +3,10 @@
 mod caller;
 mod egress;
 mod loader;
+mod network;
 mod process;
 mod raw;
+mod secret;
 
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
@@ -13,11 +15,13 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use self::caller::{Caller, search};
-pub use self::egress::Route;
+pub use self::egress::{Placement, Route};
 use self::loader::Loader;
 pub use self::process::{CA_VARIABLES, Process};
 pub(crate) use self::process::{Grant, Programs, Right};
-use crate::host::{HostPattern, Network};
+pub use self::secret::{CommandError, Source, Untrusted};
+use crate::host::HostPattern;
+use crate::network::{Mode, Network, Published};
 use crate::paths::{Traced, expand, resolve_existing, too_broad, within};
 use crate::pattern::PathPattern;
 use crate::policy::Policy;
@@ -42,6 +46,7 @@ pub struct Overrides {
     pub read: Vec<PathBuf>,
     pub write: Vec<PathBuf>,
     pub allow_hosts: Vec<String>,
+    pub publish: Vec<Published>,
 }
 
 #[derive(Debug)]
@@ -55,6 +60,7 @@ pub struct Config {
     pub tools: BTreeMap<String, Process>,
     pub mcp: BTreeMap<String, Process>,
     pub routes: Vec<Route>,
+    pub publish: Vec<Published>,
     pub notices: Vec<String>,
     network: Network,
     pub(crate) labels: Vec<(String, Vec<PathPattern>)>,
@@ -227,15 +233,6 @@ impl Loader<'_> {
             self.require(kind, false, "unknown key `type`", "remove it: only `[mcp.*]` has one")
         })
     }
-
-    fn network(&self, table: &raw::Network) -> Result<Network, LoadError> {
-        Ok(Network {
-            open: self.choice(&table.mode, &["blocked", "open"], &["common"])? == "open",
-            allow: self.hosts(&table.allow)?,
-            deny: self.hosts(&table.deny)?,
-            allow_private: self.hosts(&table.allow_private)?,
-        })
-    }
 }
 
 impl Config {
@@ -268,7 +265,7 @@ impl Config {
             let mcp = loader.servers(&document.mcp, &state)?;
             let tools = loader.tools(&document.tool, &state, &mut notices)?;
             own_files.extend(tools.values().filter_map(|tool| Some(tool.program.clone()?.1)));
-            let trusted = ["SSL_CERT_FILE", "SSL_CERT_DIR"]
+            let trusted = ["SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS"]
                 .into_iter()
                 .filter_map(|name| caller.var(name))
                 .flat_map(std::env::split_paths);
@@ -285,11 +282,13 @@ impl Config {
             let mut users = vec!["agent".to_owned()];
             users.extend(document.tool.keys().map(|name| format!("tool.{}", name.get_ref())));
             users.extend(mcp.keys().map(|name| format!("mcp.{name}")));
+            let routes = loader.routes(&document.egress, &users)?;
             let mut config = Self {
                 home: caller.home()?,
                 agent: loader.process(&document.agent, &state)?,
-                routes: loader.routes(&document.egress, &users)?,
-                network: loader.network(&document.network)?,
+                network: loader.network(&document.network, &routes)?,
+                publish: loader.published(&document)?,
+                routes,
                 labels: loader.labels(&document, &workspace)?,
                 log_reads: document.log.reads,
                 workspace_trace: Traced::partial(&written),
@@ -332,6 +331,8 @@ impl Config {
                 self.grant(flag, &expand(path, &caller.cwd, &self.home.real), rights)?;
             }
         }
+        self.publish.retain(|own| overrides.publish.iter().all(|flag| flag.outer != own.outer));
+        self.publish.extend(&overrides.publish);
         for host in &overrides.allow_hosts {
             self.agent.hosts.push(HostPattern::parse(host).map_err(|m| m.about("--allow-host"))?);
         }
@@ -362,7 +363,7 @@ impl Config {
     pub fn network_for(&self, role: &Role, process: &Process) -> Network {
         let mut network = self.network.clone();
         if matches!(role, Role::Server(_)) {
-            network.open = false;
+            network.mode = Mode::Blocked;
             network.allow.clear();
         }
         network.allow.extend(process.hosts.iter().cloned());

@@ -13,10 +13,8 @@ pub(super) type Table<T> = BTreeMap<Text, T>;
 
 /// Keys that would be accepted and then not enforced. `*` is any name.
 const UNIMPLEMENTED: &[&str] = &[
-    "agent.ingress",
     "approvals",
     "egress.*.backends",
-    "egress.*.secret.param",
     "experimental-features",
     "gateway",
     "limits.memory",
@@ -25,13 +23,13 @@ const UNIMPLEMENTED: &[&str] = &[
     "mcp.*.argument_wildcards",
     "mcp.*.backends",
     "mcp.*.destinations",
+    "mcp.*.ingress",
     "mcp.*.secret",
-    "network.passthrough",
-    "network.publish",
     "presets",
     "secret-source",
     "telemetry",
     "tool.*.grammar",
+    "tool.*.ingress",
 ];
 
 /// Strands Box keys for macOS or for its embedded interpreters.
@@ -85,6 +83,14 @@ pub(super) struct Process {
     pub sockets: Vec<Text>,
     pub filesystem: Filesystem,
     pub network: ProcessNetwork,
+    pub ingress: Vec<Ingress>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Ingress {
+    pub listen: Text,
+    pub workload_port: u16,
 }
 
 #[derive(Default, Deserialize)]
@@ -126,8 +132,10 @@ pub(super) struct Secret {
     pub placement: Option<Text>,
     pub header: Option<Text>,
     pub prefix: Option<Text>,
+    pub param: Option<Text>,
     pub inject: Option<Text>,
     pub phantom_prefix: Option<Text>,
+    pub ttl: Option<Text>,
 }
 
 #[derive(Default, Deserialize)]
@@ -137,6 +145,15 @@ pub(super) struct Network {
     pub allow: Vec<Text>,
     pub deny: Vec<Text>,
     pub allow_private: Vec<Text>,
+    pub passthrough: Vec<Text>,
+    pub publish: Vec<Spanned<Port>>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a port")]
+pub(super) enum Port {
+    Number(i64),
+    Pair(String),
 }
 
 #[derive(Default, Deserialize)]

@@ -62,6 +62,8 @@ pub(super) struct Leaf {
     pub reach: i64,
     /// Every field name that it uses, of past events or of the request.
     pub fields: Vec<String>,
+    /// Those of the request alone.
+    pub request_fields: Vec<String>,
 }
 
 impl Leaf {
@@ -73,6 +75,7 @@ impl Leaf {
             selective: true,
             reach: 0,
             fields: Vec::new(),
+            request_fields: Vec::new(),
         };
         leaf.study(&field.condition.condition, 0);
         leaf
@@ -123,6 +126,7 @@ impl Leaf {
     fn study_term(&mut self, term: &Term, reach: i64) {
         if let Term::ContextField(path) = term {
             self.fields.extend(path.iter().cloned());
+            self.request_fields.extend(path.iter().cloned());
         }
         term.for_each_operand_agg(&mut |aggregate| match &aggregate.kind {
             AggExprKind::Sum { body, .. } | AggExprKind::Count { body, .. } => {

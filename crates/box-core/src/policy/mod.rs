@@ -10,6 +10,7 @@ mod outline;
 mod schema;
 mod shape;
 mod slice;
+mod traffic;
 
 use std::time::Duration;
 
@@ -18,8 +19,9 @@ use dogwood_language::LoweredPolicySet;
 
 pub(crate) use self::engine::Engine;
 use self::leaf::Leaf;
-use self::shape::{Read, Shape};
+use self::shape::Shape;
 pub(crate) use self::slice::Matches;
+pub use self::traffic::Sizing;
 use crate::Reason;
 use crate::event::{Action, Event, Fields, FileOperation, Kind};
 
@@ -199,14 +201,6 @@ impl Policy {
             .any(|action| self.seeks(action, |sought| sought.kind == Kind::Response.name()))
     }
 
-    /// Whether any rule could depend on the input field of this name.
-    pub fn uses_field(&self, name: &str) -> bool {
-        let reads =
-            |read: &&Read| matches!(read, Read::Field(field) if field == name) || **read == Read::AllInput;
-        self.rules.iter().any(|rule| rule.shape.reads().iter().any(reads))
-            || self.leaves.iter().any(|leaf| leaf.fields.iter().any(|field| field == name))
-    }
-
     pub(crate) fn permitted_paths(&self) -> impl Iterator<Item = NamedPath<'_>> {
         self.rules.iter().filter(|rule| !rule.forbids()).flat_map(Rule::named_paths)
     }
@@ -219,11 +213,5 @@ impl Policy {
             .filter(|sought| sought.action.is_some_and(Action::is_file))
             .filter_map(|sought| sought.literal("input.path"));
         forbidden.map(|path| path.prefix).chain(remembered).filter(|prefix| !prefix.is_empty())
-    }
-
-    /// Whether the rule tests for this very host, with no wildcard.
-    pub(crate) fn names_host(&self, rule: usize, host: &str) -> bool {
-        let tests = self.rules[rule].shape.positive_tests("host");
-        tests.iter().any(|test| test.is_exact() && test.prefix() == host)
     }
 }

@@ -49,6 +49,8 @@ pub(super) enum Shape {
     Any(Vec<Shape>),
     Not(Box<Shape>),
     Test(Test),
+    /// A test against an integer, in decimal. To a cache it is a read of the field.
+    Number(Test, Read),
     Opaque(Vec<Read>),
 }
 
@@ -109,7 +111,7 @@ impl Shape {
                 parts.iter().for_each(|part| part.tests(positive, visit));
             }
             Self::Not(inner) => inner.tests(!positive, visit),
-            Self::Test(test) => visit(test, positive),
+            Self::Test(test) | Self::Number(test, _) => visit(test, positive),
             Self::Opaque(_) => {}
         }
     }
@@ -129,6 +131,7 @@ impl Shape {
             Self::All(parts) | Self::Any(parts) => parts.iter().flat_map(Self::reads).collect(),
             Self::Not(inner) => inner.reads(),
             Self::Test(_) => Vec::new(),
+            Self::Number(_, read) => vec![read],
             Self::Opaque(reads) => reads.iter().collect(),
         }
     }
@@ -153,7 +156,7 @@ impl Shape {
             Self::All(parts) => fold(parts, false),
             Self::Any(parts) => fold(parts, true),
             Self::Not(inner) => inner.truth(of).map(|truth| !truth),
-            Self::Test(test) => of(test),
+            Self::Test(test) | Self::Number(test, _) => of(test),
             Self::Opaque(_) => None,
         }
     }
@@ -162,6 +165,12 @@ impl Shape {
 fn equals(field: &Json, literal: &Json) -> Option<Shape> {
     let field = input_field(field)?;
     let value = &literal["Value"];
+    if let Some(number) = value.as_i64() {
+        return Some(Shape::Number(
+            Test { field: field.clone(), pieces: vec![number.to_string()] },
+            Read::Field(field),
+        ));
+    }
     // An entity of another type is simply unequal, so its id alone says nothing.
     let text = match value["__entity"]["type"].as_str() {
         Some(ty) if field == "operation" && ty.ends_with("Operation") => &value["__entity"]["id"],

@@ -275,6 +275,7 @@ impl Protections {
                 }
             }
             Protection::GitDirectory if path.ends_with("commondir") => content == COMMON_DIRECTORY,
+            Protection::GitDirectory if content.is_empty() && path.ends_with(".git") => true,
             Protection::GitDirectory => git::pointer_target(directory, content).is_some_and(|target| {
                 let mut places = target
                     .ancestors()

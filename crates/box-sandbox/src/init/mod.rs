@@ -36,6 +36,7 @@ pub const NAME: &str = "box-init";
 /// Below [`BOX_MOUNT`]: the supervisor's narrow socket, the gateway's CA, and program aliases.
 pub const SOCKET: &str = "socket";
 pub const CA_CERTIFICATE: &str = "ca.pem";
+pub const JAVA_TRUST_STORE: &str = "ca.jks";
 pub const ALIASES: &str = "bin";
 /// Below [`BOX_MOUNT`]: the `box` binary itself.
 pub const BINARY: &str = "box";

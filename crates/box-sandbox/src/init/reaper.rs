@@ -6,13 +6,13 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal, kill, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::socket::{UnixAddr, bind};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, bind, socket};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{ForkResult, Pid, chdir, fchdir, tcsetpgrp};
 
 use super::workload;
 use crate::error::During;
-use crate::protocol::{BindErrand, Built, Control, Plan, Report};
+use crate::protocol::{Built, Control, Errand, Plan, Report};
 use crate::{Channel, SetupError, sys};
 
 pub(super) struct Reaper {
@@ -85,13 +85,23 @@ impl Reaper {
     }
 
     fn run_errand(&self) -> Option<()> {
-        let (BindErrand { path, umask: mask }, descriptors) = self.errands.receive().ok()??;
-        let [socket, directory] = &descriptors[..] else { return None };
-        umask(Mode::from_bits_truncate(mask));
-        let bound = fchdir(directory)
-            .and_then(|()| UnixAddr::new(path.as_os_str()))
-            .and_then(|address| bind(socket.as_raw_fd(), &address));
-        self.errands.send(&chdir("/").and(bound).err().map(|errno| errno as i32), &[]).ok()
+        let (errand, descriptors) = self.errands.receive().ok()??;
+        let made = match (errand, &descriptors[..]) {
+            (Errand::Bind { path, umask: mask }, [socket, directory]) => {
+                umask(Mode::from_bits_truncate(mask));
+                let bound = fchdir(directory)
+                    .and_then(|()| UnixAddr::new(path.as_os_str()))
+                    .and_then(|address| bind(socket.as_raw_fd(), &address));
+                chdir("/").and(bound).map(|()| None)
+            }
+            (Errand::Socket { ipv6 }, []) => {
+                let family = if ipv6 { AddressFamily::Inet6 } else { AddressFamily::Inet };
+                socket(family, SockType::Stream, SockFlag::SOCK_NONBLOCK, None).map(Some)
+            }
+            _ => Err(Errno::EINVAL),
+        };
+        let descriptors: Vec<_> = made.iter().flatten().map(AsFd::as_fd).collect();
+        self.errands.send(&made.as_ref().err().map(|&errno| errno as i32), &descriptors).ok()
     }
 
     fn reap(&self, supervisor: &Channel) -> Option<()> {

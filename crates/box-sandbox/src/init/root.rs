@@ -1,18 +1,21 @@
 //! What a sandbox's root holds: the system runtime, scratch space and the plan's view.
 
+use std::fs::File;
+use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use box_core::host::SANDBOX_ADDRESS;
-use box_core::paths::{BOX_MOUNT, SYSTEM_TREES, is_system, within};
+use box_core::paths::{BOX_MOUNT, SYSTEM_BUNDLES, SYSTEM_TREES, is_system, within};
 use box_core::view::View;
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use nix::fcntl::OFlag;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Uid, chdir, fchdir, pivot_root};
 
 use super::tree::{Tree, pin};
-use super::{ALIASES, BINARY, CA_CERTIFICATE};
+use super::{ALIASES, BINARY, CA_CERTIFICATE, JAVA_TRUST_STORE};
 use crate::error::During;
 use crate::protocol::Plan;
 use crate::{SetupError, sys};
@@ -32,8 +35,8 @@ const VERSIONED_ETC: &[&str] = &["java", "python3"];
 pub(super) const DEVICES: [&str; 6] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 
-/// The tree, and the `box` binary on the host.
-pub(super) struct Root(Tree, OwnedFd);
+/// The tree, the `box` binary on the host, and the sandbox's copy of the system's roots.
+pub(super) struct Root(Tree, OwnedFd, Option<File>);
 
 impl Root {
     /// The part that is the same in every sandbox.
@@ -50,8 +53,11 @@ impl Root {
             .and_then(|old| sys::mount::attach(root.as_fd(), old.as_fd()))
             .during("mounting the root")?;
         let binary = std::env::current_exe().and_then(|path| Ok(pin(&path)?));
-        let mut root =
-            Self(Tree::new(root), binary.during("opening the box binary, which may have been replaced")?);
+        let mut root = Self(
+            Tree::new(root),
+            binary.during("opening the box binary, which may have been replaced")?,
+            None,
+        );
 
         for tree in SYSTEM_TREES.iter().chain(&["/sys/devices/system/cpu"]) {
             root.show(Path::new(tree))?;
@@ -63,6 +69,8 @@ impl Root {
         for name in ETC.split(' ').map(String::from).chain(versioned) {
             root.show(&Path::new("/etc").join(name))?;
         }
+
+        root.2 = root.copy_system_roots()?;
 
         let tree = &mut root.0;
         for device in DEVICES {
@@ -89,6 +97,25 @@ impl Root {
         Ok(root)
     }
 
+    /// Some clients read no variable, so the system's bundle is covered by a copy that can be added to.
+    fn copy_system_roots(&self) -> Result<Option<File>, SetupError> {
+        let Some(real) = SYSTEM_BUNDLES.iter().find_map(|bundle| Path::new(bundle).canonicalize().ok())
+        else {
+            return Ok(None);
+        };
+        let (Ok(roots), Ok(point)) = (std::fs::read(&real), self.0.existing(&real, OFlag::empty())) else {
+            return Ok(None);
+        };
+        // A small limit on the size of files is no reason not to start.
+        let Ok(copy) = self.0.write(Path::new(BOX_MOUNT).join("system.pem"), roots) else { return Ok(None) };
+        let cover = || {
+            let mount = sys::mount::copy(copy.as_fd())?;
+            sys::mount::restrict(mount.as_fd(), READ_ONLY, false)?;
+            sys::mount::attach(mount.as_fd(), point.as_fd())
+        };
+        cover().during("covering the system's roots").map(|()| Some(copy))
+    }
+
     /// Shows a system path if the host has it. A link into the system runtime stays a link.
     fn show(&mut self, path: &Path) -> Result<(), SetupError> {
         if let Ok(source) = pin(path) {
@@ -106,6 +133,8 @@ impl Root {
     pub fn complete(mut self, plan: &Plan, uid: Uid, gid: Gid) -> Result<OwnedFd, SetupError> {
         self.write_files(plan, uid, gid)?;
         self.mount_view(&plan.view)?;
+        // A file that is open for writing would keep the root from being sealed.
+        drop(self.2);
         let tree = self.0;
         let cwd = Path::new(&plan.program.cwd);
         tree.directory(cwd).during(format_args!("making the working directory {}", cwd.display()))?;
@@ -132,12 +161,16 @@ impl Root {
         }
         tree.write("/etc/passwd", &passwd)?;
         tree.write("/etc/group", &group)?;
-        tree.write("/etc/hosts", &format!("127.0.0.1 localhost {hostname}\n::1 localhost\n"))?;
-        tree.write("/etc/resolv.conf", &format!("nameserver {SANDBOX_ADDRESS}\n"))?;
+        tree.write("/etc/hosts", format!("127.0.0.1 localhost {hostname}\n::1 localhost\n"))?;
+        tree.write("/etc/resolv.conf", format!("nameserver {SANDBOX_ADDRESS}\n"))?;
         tree.write("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")?;
 
         let own = Path::new(BOX_MOUNT);
-        tree.write(own.join(CA_CERTIFICATE), &plan.ca_certificate)?;
+        tree.write(own.join(CA_CERTIFICATE), &plan.anchors.pem)?;
+        tree.write(own.join(JAVA_TRUST_STORE), &plan.anchors.jks)?;
+        if let Some(mut bundle) = self.2.as_ref() {
+            write!(bundle, "\n{}", plan.anchors.pem).during("adding to the system's roots")?;
+        }
         for alias in plan.aliases.iter().map(String::as_str).chain([BINARY]) {
             tree.link(own.join(ALIASES).join(alias), own.join(BINARY))?;
         }

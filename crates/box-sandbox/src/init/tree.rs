@@ -41,11 +41,15 @@ impl Tree {
         Ok((self.directory(parent)?, name))
     }
 
-    pub fn directory(&self, path: &Path) -> nix::Result<OwnedFd> {
+    pub fn existing(&self, path: &Path, flags: OFlag) -> nix::Result<OwnedFd> {
         let how = OpenHow::new()
-            .flags(HANDLE | OFlag::O_DIRECTORY)
+            .flags(HANDLE | flags)
             .resolve(ResolveFlag::RESOLVE_NO_SYMLINKS | ResolveFlag::RESOLVE_IN_ROOT);
-        openat2(&self.root, path, how).or_else(|_| self.entry(path, libc::S_IFDIR))
+        openat2(&self.root, path, how)
+    }
+
+    pub fn directory(&self, path: &Path) -> nix::Result<OwnedFd> {
+        self.existing(path, OFlag::O_DIRECTORY).or_else(|_| self.entry(path, libc::S_IFDIR))
     }
 
     /// A directory or an empty file at `path`, made if need be.
@@ -82,11 +86,12 @@ impl Tree {
         }
     }
 
-    pub fn write(&self, path: impl AsRef<Path>, content: &str) -> Result<(), SetupError> {
+    pub fn write(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<File, SetupError> {
         let path = path.as_ref();
         let write = || {
             let (parent, name) = self.parent(path)?;
-            File::from(create(&parent, name)?).write_all(content.as_bytes())
+            let mut file = File::from(create(&parent, name)?);
+            file.write_all(content.as_ref()).map(|()| file)
         };
         write().during(format_args!("writing {}", path.display()))
     }

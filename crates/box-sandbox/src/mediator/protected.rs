@@ -164,10 +164,12 @@ impl Call<'_> {
 
     /// Whether an open should be staged: it gives a protected file whole new content that may pass.
     pub(super) fn staging(&self, found: &Found, flags: OFlag) -> Option<Staging> {
+        let touches = !flags.intersects(OFlag::O_TRUNC | OFlag::O_APPEND);
         let path = match found {
             Found::Missing(entry) => &entry.path,
             Found::Object(object) if object.origin == Origin::Named && object.is(libc::S_IFREG) => {
-                (flags.contains(OFlag::O_TRUNC) && !flags.contains(OFlag::O_EXCL)).then_some(&object.path)?
+                let whole = flags.contains(OFlag::O_TRUNC) || (touches && object.stat.st_size == 0);
+                (whole && !flags.contains(OFlag::O_EXCL)).then_some(&object.path)?
             }
             _ => return None,
         };
@@ -176,7 +178,9 @@ impl Call<'_> {
         let new_config = protection == Protection::GitConfig
             && path.ends_with("config")
             && matches!(found, Found::Missing(_));
-        if flags & OFlag::O_ACCMODE != OFlag::O_WRONLY || !(new_config || self.is_git()) {
+        // uv keeps git out of its cache with an empty `.git`.
+        let marker = touches && path.ends_with(".git");
+        if flags & OFlag::O_ACCMODE != OFlag::O_WRONLY || !(new_config || marker || self.is_git()) {
             return None;
         }
         Some(Staging { entry: self.mediator.entry_at(path)?, protection })

@@ -15,11 +15,11 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl, openat};
 use nix::sys::stat::{Mode, fstat};
 use parking_lot::Mutex;
 
-use super::FileId;
 use super::call::{Call, Reply, Result};
 use super::entries::require_vacant;
 use super::object::{Name, Object, identity};
-use crate::protocol::BindErrand;
+use super::{FileId, Mediator};
+use crate::protocol::Errand;
 use crate::{init, sys};
 
 /// The socket files that were bound in this sandbox. Each is held open, so that a socket of the
@@ -209,20 +209,22 @@ impl Call<'_> {
         };
         let (directory, path) =
             if same { (&cwd.fd, written) } else { (&entry.directory, entry.name.clone()) };
-        let errand = BindErrand { path, umask: self.umask()? };
+        let errand = Errand::Bind { path, umask: self.umask()? };
         let mut permits = self.permits()?;
         permits.need(FileOperation::WriteContent, &entry.path)?;
         self.vet_new_repository(&entry)?;
         permits.perform(Outcome::Completed, || {
-            self.errand(&errand, &[socket, directory.as_fd()])?;
+            self.mediator.errand(&errand, &[socket, directory.as_fd()])?;
             self.mediator.sockets.add(entry.pin()?.fd)
         })
     }
+}
 
-    fn errand(&self, errand: &BindErrand, descriptors: &[BorrowedFd]) -> Result<()> {
-        let init = self.mediator.errands.lock();
+impl Mediator {
+    pub fn errand(&self, errand: &Errand, descriptors: &[BorrowedFd]) -> Result<Option<OwnedFd>> {
+        let init = self.errands.lock();
         match init.send(errand, descriptors).and_then(|()| init.receive()) {
-            Ok(Some((None, _))) => Ok(()),
+            Ok(Some((None, mut made))) => Ok(made.pop()),
             Ok(Some((Some(errno), _))) => Err(Errno::from_raw(errno)),
             _ => Err(Errno::EIO),
         }

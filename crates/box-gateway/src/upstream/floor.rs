@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use box_core::Reason;
+use box_core::host::Host;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Reach {
@@ -15,7 +16,24 @@ enum Reach {
 
 /// Why `address` must not be dialled, if it must not.
 pub(crate) fn refusal(address: IpAddr, may_be_private: bool) -> Option<Reason> {
-    let why = match spellings(address).into_iter().map(reach).max()? {
+    explain(spellings(address).into_iter().map(reach).max()?, may_be_private)
+}
+
+/// For a name that only an upstream proxy can resolve.
+pub(crate) fn refusal_by_name(host: &Host, may_be_private: bool) -> Option<Reason> {
+    let reach = match host.as_str().rsplit_once('.') {
+        _ if ["metadata", "metadata.google.internal", "metadata.goog"].contains(&host.as_str()) => {
+            Reach::Never
+        }
+        _ if host.as_str().starts_with("instance-data") => Reach::Never,
+        None | Some((_, "localhost" | "local" | "internal" | "localdomain")) => Reach::Private,
+        Some(_) => Reach::Public,
+    };
+    explain(reach, may_be_private)
+}
+
+fn explain(reach: Reach, may_be_private: bool) -> Option<Reason> {
+    let why = match reach {
         Reach::Public => return None,
         Reach::Private if may_be_private => return None,
         Reach::Private => {
@@ -62,11 +80,14 @@ fn reach_v4(address: Ipv4Addr) -> Reach {
 
 fn reach_v6(address: Ipv6Addr) -> Reach {
     match address.segments() {
-        // The last two are the metadata services of AWS and Google.
+        // The last five are the metadata services of AWS, Google, Oracle, Scaleway and Akamai.
         [0, 0, 0, 0, 0, 0, 0, 0]
         | [0xfe80..=0xfebf | 0xff00.., ..]
         | [0xfd00, 0xec2, ..]
-        | [0xfd20, 0xce, ..] => Reach::Never,
+        | [0xfd20, 0xce, ..]
+        | [0xfd00, 0xc1, .., 0xa9fe, 0xa9fe]
+        | [0xfd00, 0x42, .., 0x42]
+        | [0xfd00, 0xa9fe, 0xa9fe, ..] => Reach::Never,
         [0, 0, 0, 0, 0, 0, 0, 1] | [0xfc00..=0xfdff | 0xfec0..=0xfeff, ..] | [0x64, 0xff9b, 1, ..] => {
             Reach::Private
         }
@@ -87,6 +108,23 @@ mod tests {
     }
 
     #[test]
+    fn a_name_that_cannot_be_resolved_is_judged_by_its_domain() {
+        for (name, expected) in [
+            ("example.com", [false, false]),
+            ("localhost", [true, false]),
+            ("wiki.internal", [true, false]),
+            ("metadata.google.internal", [true, true]),
+        ] {
+            let host = Host::parse(name).unwrap();
+            assert_eq!(
+                [false, true].map(|lifted| refusal_by_name(&host, lifted).is_some()),
+                expected,
+                "{name}"
+            );
+        }
+    }
+
+    #[test]
     fn public_addresses_pass() {
         assert_refused("203.0.113.7 172.32.0.1 100.128.0.1 2001:db8::1 64:ff9b::cb00:7107", [false, false]);
     }
@@ -101,7 +139,7 @@ mod tests {
     #[test]
     fn link_local_and_metadata_addresses_are_never_reachable() {
         let addresses = "169.254.169.254 100.100.100.200 168.63.129.16 0.0.0.0 224.0.0.1 255.255.255.255 :: \
-                         fe80::1 ff02::1 fd00:ec2::254 ::ffff:169.254.169.254 64:ff9b::a9fe:a9fe 2002:a9fe:a9fe::";
+                         fe80::1 ff02::1 fd00:ec2::254 fd00:42::42 ::ffff:169.254.169.254 64:ff9b::a9fe:a9fe 2002:a9fe:a9fe::";
         assert_refused(addresses, [true, true]);
     }
 }

@@ -11,7 +11,8 @@ use rcgen::{
     KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256,
 };
 use rustls::ServerConfig;
-use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use time::{Duration, OffsetDateTime};
 
 const MAX_CACHED: usize = 1024;
@@ -26,7 +27,7 @@ pub(crate) enum IssueError {
 
 pub(crate) struct Authority {
     issuer: Issuer<'static, KeyPair>,
-    certificate: String,
+    certificate: CertificateDer<'static>,
     issued: Mutex<HashMap<Host, Arc<ServerConfig>>>,
 }
 
@@ -41,22 +42,46 @@ fn parameters(name: &str, hosts: Vec<String>) -> Result<CertificateParams, rcgen
     Ok(parameters)
 }
 
+/// This side of the gateway never leaves the machine, so it prefers what costs least.
+fn cheapest() -> CryptoProvider {
+    let mut provider = aws_lc_rs::default_provider();
+    let fastest = [aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256];
+    provider.cipher_suites.sort_by_key(|suite| !fastest.contains(suite));
+    provider
+}
+
 impl Authority {
     pub fn new() -> Result<Self, rcgen::Error> {
         let mut parameters = parameters(&format!("box gateway {}", random_hex(4)), Vec::new())?;
         parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
-        let certificate = parameters.self_signed(&key)?.pem();
+        let certificate = parameters.self_signed(&key)?.into();
         Ok(Self { issuer: Issuer::new(parameters, key), certificate, issued: Mutex::default() })
     }
 
-    pub fn certificate(&self) -> &str {
+    pub fn certificate(&self) -> &CertificateDer<'static> {
         &self.certificate
     }
 
-    /// A TLS server that answers as `host`.
-    pub fn server_for(&self, host: &Host) -> Result<Arc<ServerConfig>, IssueError> {
+    /// A TLS server that answers as `host`, to a client that offers these application protocols.
+    pub fn server_for(
+        &self,
+        host: &Host,
+        offered: Option<Vec<Vec<u8>>>,
+    ) -> Result<Arc<ServerConfig>, IssueError> {
+        let server = self.web_server(host)?;
+        Ok(match offered.filter(|offered| !offered.iter().any(|own| server.alpn_protocols.contains(own))) {
+            Some(others) => {
+                let mut server = ServerConfig::clone(&server);
+                server.alpn_protocols = others;
+                server.into()
+            }
+            None => server,
+        })
+    }
+
+    fn web_server(&self, host: &Host) -> Result<Arc<ServerConfig>, IssueError> {
         let mut issued = self.issued.lock();
         if let Some(server) = issued.get(host) {
             return Ok(server.clone());
@@ -67,14 +92,16 @@ impl Authority {
         parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
         let certificate = parameters.signed_by(&key, &self.issuer)?;
-        let mut server = ServerConfig::builder_with_provider(crate::cryptography())
+        let mut server = ServerConfig::builder_with_provider(cheapest().into())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(
                 vec![certificate.into()],
                 PrivatePkcs8KeyDer::from(key.serialize_der()).into(),
             )?;
-        server.alpn_protocols = vec![b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+        server.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+        server.ignore_client_order = true;
+        server.send_tls13_tickets = 1;
         if issued.len() == MAX_CACHED {
             issued.clear();
         }

@@ -1,0 +1,193 @@
+//! Which secret a request gets, and how it is put there.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use box_core::config::{Placement, Source};
+use box_core::{HttpRequest, Reason};
+use hyper::HeaderMap;
+use hyper::header::{AUTHORIZATION, HeaderName, HeaderValue};
+use hyper::http::request::Parts;
+use memchr::memmem;
+use percent_encoding::{percent_decode_str, percent_encode};
+
+use super::secret::{SecretError, Value};
+use super::sigv4::{self, Scope};
+use super::{Credential, ESCAPED, with_query};
+use crate::refusal::Refusal;
+use crate::upload::Upload;
+
+pub(crate) enum Selection {
+    None,
+    Attach(Attachment),
+    Refused {
+        reason: Reason,
+        /// Whether the client may only be waiting to be asked for its password.
+        challenge: bool,
+    },
+}
+
+/// A secret that a request is to get, if it is permitted.
+pub(crate) struct Attachment {
+    credential: Arc<Credential>,
+    /// The user, if the client has sent the placeholder as a password and the secret is only that.
+    user: Option<Vec<u8>>,
+}
+
+pub(crate) struct Prepared<'a> {
+    attachment: &'a Attachment,
+    value: Arc<Value>,
+    /// For a signature: its scope, and what stands for the body.
+    signing: Option<(Scope, String)>,
+}
+
+impl Selection {
+    pub fn attachment(self) -> Option<Attachment> {
+        if let Self::Attach(attachment) = self { Some(attachment) } else { None }
+    }
+}
+
+/// The user and the password of Basic authentication.
+fn basic(headers: &HeaderMap) -> Option<(Vec<u8>, Vec<u8>)> {
+    let (scheme, encoded) = headers.get(AUTHORIZATION)?.as_bytes().split_at_checked(6)?;
+    let pair =
+        scheme.eq_ignore_ascii_case(b"basic ").then(|| STANDARD.decode(encoded.trim_ascii()).ok())??;
+    let (user, password) = pair.split_at(pair.iter().position(|&byte| byte == b':')?);
+    Some((user.into(), password[1..].into()))
+}
+
+fn is_parameter(pair: &str, name: &str) -> bool {
+    percent_decode_str(pair.split('=').next().unwrap_or_default()).eq(name.bytes())
+}
+
+/// Git asks without a password first, and with one only if the server wants it.
+fn is_git(request: &HttpRequest) -> bool {
+    (request.path.ends_with("/info/refs") && request.query.starts_with("service=git-"))
+        || request.path.ends_with("/git-upload-pack")
+        || request.path.ends_with("/info/lfs/objects/batch")
+}
+
+impl Credential {
+    pub(super) fn select(self: &Arc<Self>, request: &HttpRequest, headers: &HeaderMap) -> Selection {
+        let (route, placeholder) = (&self.route, self.placeholder.as_bytes());
+        let refuse =
+            |why: String, challenge| Selection::Refused { reason: Reason::new("credential", why), challenge };
+        if !request.intercepted {
+            return refuse("credential not permitted on a plaintext request. Use https.".into(), false);
+        }
+        let holds = |text: &[u8]| memmem::find(text, placeholder).is_some();
+        let pair = self.takes_passwords().then(|| basic(headers)).flatten();
+        let pair = pair.filter(|(user, password)| holds(user) || holds(password));
+        let carried = match &route.placement {
+            Placement::Header { name, .. } => {
+                headers.get_all(name).iter().any(|value| holds(value.as_bytes()))
+            }
+            Placement::Basic => false,
+            Placement::Query(name) => {
+                let value = |pair: &str| percent_decode_str(pair).collect::<Vec<_>>();
+                request.query.split('&').any(|pair| is_parameter(pair, name) && holds(&value(pair)))
+            }
+            // A link that AWS itself has signed must stay as it is.
+            Placement::Signature => match sigv4::presigned_with(request.query) {
+                Some(scope) if !holds(scope.as_bytes()) => return Selection::None,
+                _ => true,
+            },
+        };
+        if carried || pair.is_some() || route.always {
+            let user = pair.map(|(user, _)| if holds(&user) { super::GIT_USER.into() } else { user });
+            return Selection::Attach(Attachment { credential: self.clone(), user });
+        }
+        let anonymous = !headers.contains_key(AUTHORIZATION);
+        if anonymous && self.takes_passwords() && is_git(request) {
+            return Selection::None;
+        }
+        let variable = route.variable.as_deref().unwrap_or_default();
+        let form = match &route.placement {
+            Placement::Header { name, prefix } => format!("`{name}: {prefix}${variable}`"),
+            Placement::Query(name) => format!("`{name}=${variable}` in the query"),
+            _ => format!("${variable} as the password of Basic authentication"),
+        };
+        let why = format!("blocked by egress control: requests to this destination must send {form}.");
+        refuse(why, anonymous && route.placement == Placement::Basic)
+    }
+}
+
+impl Attachment {
+    pub fn is_renewable(&self) -> bool {
+        matches!(self.credential.secret.source, Source::Command(_) | Source::File(_))
+    }
+
+    pub async fn prepare(
+        &self,
+        head: &Parts,
+        host: &str,
+        upload: &mut Upload,
+        scratch: &Path,
+    ) -> Result<Prepared<'_>, Refusal> {
+        let mut signing = None;
+        if self.credential.route.placement == Placement::Signature {
+            let scope = Scope::of(head, host)?;
+            let payload = match scope.payload(head)? {
+                Some(payload) => payload,
+                None => {
+                    upload.hold_all(scratch).await?;
+                    upload.sha256().await?
+                }
+            };
+            signing = Some((scope, payload));
+        }
+        Ok(Prepared { attachment: self, value: self.credential.secret.current().await?, signing })
+    }
+}
+
+impl Prepared<'_> {
+    /// After a server has rejected it: the same with a new secret, if its source has one.
+    pub async fn renewed(self) -> Option<Self> {
+        let secret = &self.attachment.credential.secret;
+        secret.reject(&self.value);
+        let value = secret.current().await.ok().filter(|value| *value != self.value)?;
+        Some(Self { value, ..self })
+    }
+
+    pub fn attach(&self, head: &mut Parts) -> Result<(), SecretError> {
+        let (Attachment { credential, user }, secret) = (self.attachment, &self.value.text[..]);
+        let basic = |pair: &[u8]| {
+            credential.secret.expect_encoded();
+            (AUTHORIZATION, format!("Basic {}", STANDARD.encode(pair)).into_bytes())
+        };
+        let (name, value) = match (&credential.route.placement, user) {
+            (Placement::Basic, _) if secret.contains(&b':') => basic(secret),
+            (_, Some(user)) => basic(&[user, &b":"[..], secret].concat()),
+            (Placement::Basic, None) => basic(&[super::GIT_USER.as_bytes(), b":", secret].concat()),
+            (Placement::Header { name, prefix }, None) => {
+                let name = HeaderName::try_from(name).map_err(|_| SecretError::Unsendable)?;
+                (name, [prefix.as_bytes(), secret].concat())
+            }
+            (Placement::Query(name), None) => {
+                let own = format!("{name}={}", percent_encode(secret, ESCAPED));
+                let mut pairs: Vec<_> =
+                    head.uri.query().into_iter().flat_map(|query| query.split('&')).collect();
+                let place = pairs.iter().position(|pair| is_parameter(pair, name)).unwrap_or(pairs.len());
+                pairs.retain(|pair| !is_parameter(pair, name));
+                pairs.insert(place, &own);
+                head.uri = with_query(&head.uri, pairs.into_iter()).ok_or(SecretError::Unsendable)?;
+                return Ok(());
+            }
+            (Placement::Signature, None) => {
+                let signed = self.signing.as_ref().zip(self.value.aws.as_ref()).and_then(
+                    |((scope, payload), identity)| {
+                        scope.sign(head, payload, secret, identity, SystemTime::now())
+                    },
+                );
+                return signed.ok_or(SecretError::Unsignable("a header or its target is not text"));
+            }
+        };
+        let mut value = HeaderValue::try_from(value).map_err(|_| SecretError::Unsendable)?;
+        value.set_sensitive(true);
+        head.headers.insert(name, value);
+        Ok(())
+    }
+}
