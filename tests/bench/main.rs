@@ -3,6 +3,8 @@
 //! `cargo bench` runs every part; `cargo bench -- NAME` runs those whose name holds NAME.
 #![expect(clippy::unwrap_used, reason = "a benchmark fails by panicking")]
 
+mod gateway;
+mod load;
 mod mediation;
 mod startup;
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
@@ -12,13 +14,18 @@ mod support;
 use std::time::{Duration, Instant};
 
 fn main() {
+    if std::env::args().any(|word| word == "--load") {
+        return load::main();
+    }
     let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
-    let parts: [(&str, fn()); 5] = [
+    let parts: [(&str, fn()); 7] = [
         ("startup", startup::time),
         ("idle-memory", startup::memory),
         ("mediation-idle", || mediation::time(0)),
         ("mediation-busy", || mediation::time(std::thread::available_parallelism().unwrap().get())),
         ("mediation-memory", mediation::memory),
+        ("gateway-rates", gateway::time),
+        ("gateway-streams", gateway::streams),
     ];
     for (name, part) in parts.into_iter().filter(|(name, _)| name.contains(&filter)) {
         println!("\n{name}");

@@ -17,7 +17,7 @@ secret.ref = "env://API_TOKEN"
 customer = ["customer-data/**"]
 "#;
 
-const HISTORY_RULES: &str = r#"
+pub const HISTORY_RULES: &str = r#"
 forbid (principal, action in [Box::Action::"net:connect", Box::Action::"http:request"], resource)
 when temporal { formerly within 24h Box::Action::"fs:read"::response{ input.labels.customer: true } }
 unless { context.input.host == "model.test" };

@@ -27,6 +27,6 @@ pub mod view;
 
 pub use denial::{Denial, Reason};
 pub use event::{Action, FileOperation, HttpRequest, Outcome, Request, Standing};
-pub use log::{Actor, EventLog, OpenError, Permit};
+pub use log::{Actor, EventLog, OpenError, Permit, Unwritten};
 pub use ongoing::Ongoing;
 pub use source::{LoadError, SourceFile};

@@ -112,6 +112,8 @@ pub(crate) struct Pending {
     subject: String,
     standing: Standing,
     quiet: bool,
+    /// Whether a permit's record may be left for an [`Unwritten`] to write.
+    batched: bool,
     pub matches: Result<Arc<Matches>, String>,
 }
 
@@ -142,21 +144,42 @@ impl Actor {
         Event { time: 0, kind, action: request.action, request: 0, input, output: Fields::default() }
     }
 
+    fn flush(&self) -> Result<(), String> {
+        self.0.records.flush().map_err(|error| error.to_string())
+    }
+
+    /// Looks at the request as an event that is only asked about.
+    fn ask<T>(&self, request: &mut Request, look: impl FnOnce(&Policy, &Event) -> T) -> T {
+        let event = self.event(request, Kind::Probe);
+        let seen = look(self.policy(), &event);
+        request.input = event.input;
+        seen
+    }
+
     /// Whether [`Self::decide`] could wait for another request to end.
-    pub fn may_wait(&self, request: &Request) -> bool {
+    pub fn may_wait(&self, request: &mut Request) -> bool {
         self.policy().is_temporal(request.action)
-            && !self.policy().budgets(&self.question(request)).is_empty()
+            && self.ask(request, |policy, event| !policy.budgets(event).is_empty())
     }
 
     /// Decides and records a request. The caller may act on it only while it holds the permit.
-    pub fn decide(&self, mut request: Request) -> Result<Permit, Denial> {
+    pub fn decide(&self, request: Request) -> Result<Permit, Denial> {
+        self.decide_in(request, false)
+    }
+
+    /// As [`Self::decide`], for a caller with many requests at once, whose records can share one write.
+    pub fn decide_batched(&self, request: Request) -> Result<Unwritten, Denial> {
+        self.decide_in(request, true).map(Unwritten)
+    }
+
+    fn decide_in(&self, mut request: Request, batched: bool) -> Result<Permit, Denial> {
         let event = self.event(&mut request, Kind::Request);
         let budgets = self.policy().budgets(&event);
         let mut turn = self.turn();
         // One rename needs several permits, and must not wait for itself.
         let holder = (!budgets.is_empty() && event.action.is_file()).then(|| std::thread::current().id());
         let free = turn.wait_for(&budgets, holder);
-        let mut pending = turn.submit_event(event, request);
+        let mut pending = Pending { batched, ..turn.submit_event(event, request) };
         if !free {
             pending.matches = Err("an earlier request under the same budget is still unanswered".into());
         }
@@ -167,12 +190,8 @@ impl Actor {
         permit.budgets = budgets;
         // A permit that is dropped takes the log's lock.
         drop(turn);
-        match presumed {
-            Ok(()) => Ok(permit),
-            Err(cause) => {
-                Err(Denial { subject: std::mem::take(&mut permit.subject), cause: Cause::Fault(cause) })
-            }
-        }
+        presumed.map_err(|cause| permit.fault(cause))?;
+        Ok(permit)
     }
 
     /// Whether the request is permitted and would leave no trace in the records or the history, so
@@ -191,27 +210,22 @@ impl Actor {
         self.0.log.remembered.load(Ordering::SeqCst)
     }
 
-    /// The request as an event that is only asked about.
-    fn question(&self, request: &Request) -> Event {
-        self.event(&mut request.clone(), Kind::Probe)
+    pub(crate) fn may_change(&self, request: &mut Request) -> bool {
+        self.policy().is_temporal(request.action) && self.ask(request, Policy::depends_on_history)
     }
 
-    pub(crate) fn may_change(&self, request: &Request) -> bool {
-        self.policy().is_temporal(request.action) && self.policy().depends_on_history(&self.question(request))
-    }
-
-    pub fn sizing(&self, request: &Request) -> Sizing {
-        self.policy().sizing(&self.question(request))
+    pub fn sizing(&self, mut request: Request) -> Sizing {
+        self.ask(&mut request, Policy::sizing)
     }
 
     /// The id of a rule that would have to see the requests that this one stands for.
-    pub fn inspector(&self, unseen: &Request) -> Option<&str> {
-        self.policy().inspector(&self.question(unseen)).map(|reason| &*reason.id)
+    pub fn inspector(&self, unseen: &mut Request) -> Option<String> {
+        self.ask(unseen, |policy, event| policy.inspector(event).map(|reason| reason.id.to_string()))
     }
 
     /// Whether a permit is for any of the requests that this one stands for.
-    pub fn permits_some(&self, unseen: &Request) -> bool {
-        self.policy().permits_some_requests(&self.question(unseen))
+    pub fn permits_some(&self, unseen: &mut Request) -> bool {
+        self.ask(unseen, Policy::permits_some_requests)
     }
 
     /// Whether the request would be permitted. It leaves no trace.
@@ -313,7 +327,7 @@ impl Turn<'_> {
         if unseen && let Ok(matches) = &mut matches {
             *matches = self.actor.policy().for_any_request(matches).into();
         }
-        Pending { event, subject, standing, quiet, matches }
+        Pending { event, subject, standing, quiet, batched: false, matches }
     }
 
     /// What permits the request, or why it is denied. A forbid beats any permit.
@@ -334,7 +348,7 @@ impl Turn<'_> {
 
     /// Records a verdict. A permit that cannot be recorded or remembered becomes a denial.
     pub fn settle(&mut self, pending: Pending, verdict: Result<Permitter, Cause>) -> Result<Permit, Denial> {
-        let Pending { mut event, subject, quiet, matches, .. } = pending;
+        let Pending { mut event, subject, quiet, batched, matches, .. } = pending;
         let actor = self.actor;
         let record = |event: &Event, subject: &str, verdict, rule: &str, reason| {
             let decision = Decision {
@@ -346,7 +360,8 @@ impl Turn<'_> {
                 request: event.request.to_string(),
                 input: &event.input,
             };
-            actor.0.records.decision(event.request, decision).map_err(|error| error.to_string())
+            actor.0.records.decision(event.request, decision).map_err(|error| error.to_string())?;
+            if batched && verdict == "permit" { Ok(()) } else { actor.flush() }
         };
         let granted = verdict.and_then(|permitter| {
             let rule = match permitter {
@@ -411,11 +426,18 @@ impl Permit {
     }
 
     /// Logs how the action ended. On an error its result must be withheld from the sandbox.
-    pub fn finish(mut self, outcome: Outcome) -> Result<(), Denial> {
-        self.log(outcome).map_err(|cause| Denial {
-            subject: std::mem::take(&mut self.subject),
-            cause: Cause::Fault(cause),
-        })
+    pub fn finish(self, outcome: Outcome) -> Result<(), Denial> {
+        self.finish_batched(outcome)?.write().map(drop)
+    }
+
+    /// As [`Self::finish`]. The result must be withheld until the record is written too.
+    pub fn finish_batched(mut self, outcome: Outcome) -> Result<Unwritten, Denial> {
+        self.log(outcome).map_err(|cause| self.fault(cause))?;
+        Ok(Unwritten(self))
+    }
+
+    fn fault(&mut self, cause: String) -> Denial {
+        Denial { subject: std::mem::take(&mut self.subject), cause: Cause::Fault(cause) }
     }
 
     /// Gives the permit up, for an action that has no outcome of its own, and so no budget.
@@ -451,8 +473,24 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        if let Err(error) = self.log(Outcome::Happened) {
+        if self.event.is_some()
+            && let Err(error) = self.log(Outcome::Happened).and_then(|()| self.actor.flush())
+        {
             tracing::error!("an outcome was not logged: {error}");
         }
+    }
+}
+
+/// A permit whose latest record may not be in the file yet, and which is of no use until it is.
+#[must_use]
+pub struct Unwritten(Permit);
+
+impl Unwritten {
+    pub fn write(self) -> Result<Permit, Denial> {
+        let mut permit = self.0;
+        if !permit.quiet {
+            permit.actor.flush().map_err(|cause| permit.fault(cause))?;
+        }
+        Ok(permit)
     }
 }

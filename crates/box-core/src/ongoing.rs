@@ -19,7 +19,7 @@ pub struct Ongoing {
 
 impl Ongoing {
     /// `None` if history cannot change the verdict.
-    pub fn watch(actor: &Actor, request: &Request) -> Option<Self> {
+    pub fn watch(actor: &Actor, request: &mut Request) -> Option<Self> {
         actor.may_change(request).then(|| Self::new(actor, request))
     }
 

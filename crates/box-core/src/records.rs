@@ -42,7 +42,8 @@ struct Writer {
     broken: Option<io::ErrorKind>,
     /// File decisions that are already recorded, and how often each has recurred since.
     repeats: HashMap<Repeat, u64>,
-    line: Vec<u8>,
+    /// Whole lines that are yet to be written.
+    unwritten: Vec<u8>,
 }
 
 #[derive(PartialEq, Eq, Hash, Serialize)]
@@ -103,8 +104,13 @@ impl Records {
             .mode(0o600)
             .open(&path)
             .map_err(|source| RecordError { path: path.clone(), source })?;
-        let writer =
-            Writer { file, previous: String::new(), broken: None, repeats: HashMap::new(), line: Vec::new() };
+        let writer = Writer {
+            file,
+            previous: String::new(),
+            broken: None,
+            repeats: HashMap::new(),
+            unwritten: Vec::new(),
+        };
         Ok(Self { run, path, writer: Mutex::new(writer) })
     }
 
@@ -112,6 +118,7 @@ impl Records {
         &self.run
     }
 
+    /// This and [`Self::outcome`] only add to what [`Self::flush`] will write.
     pub(crate) fn decision(&self, time: i64, mut decision: Decision) -> Result<(), RecordError> {
         let mut writer = self.writer.lock();
         let repeat = decision.action.is_file().then(|| Repeat {
@@ -155,7 +162,19 @@ impl Records {
     pub fn end(&self, status: Option<i32>) -> Result<(), RecordError> {
         let mut writer = self.writer.lock();
         self.write_repeats(&mut writer)?;
-        self.write(&mut writer, Timestamp::now(), "end", serde_json::json!({ "status": status }))
+        self.write(&mut writer, Timestamp::now(), "end", serde_json::json!({ "status": status }))?;
+        drop(writer);
+        self.flush()
+    }
+
+    /// Once it has succeeded, every line that was added before it is in the file.
+    pub(crate) fn flush(&self) -> Result<(), RecordError> {
+        let Writer { file, broken, unwritten, .. } = &mut *self.writer.lock();
+        if broken.is_none() {
+            *broken = file.write_all(unwritten).err().map(|error| error.kind());
+        }
+        unwritten.clear();
+        broken.map_or(Ok(()), |cause| Err(RecordError { path: self.path.clone(), source: cause.into() }))
     }
 
     fn write_repeats(&self, writer: &mut Writer) -> Result<(), RecordError> {
@@ -178,18 +197,15 @@ impl Records {
         kind: &str,
         body: impl Serialize,
     ) -> Result<(), RecordError> {
-        let mut write = || -> io::Result<()> {
-            if let Some(cause) = writer.broken {
-                return Err(cause.into());
-            }
-            writer.line.clear();
-            let line = Line { v: FORMAT, time, run: &self.run, kind, body: &body, prev: &writer.previous };
-            serde_json::to_writer(&mut writer.line, &line)?;
-            writer.previous = sha256_hex(&writer.line);
-            writer.line.push(b'\n');
-            writer.file.write_all(&writer.line).inspect_err(|e| writer.broken = Some(e.kind()))
-        };
-        write().map_err(|source| RecordError { path: self.path.clone(), source })
+        let start = writer.unwritten.len();
+        let line = Line { v: FORMAT, time, run: &self.run, kind, body: &body, prev: &writer.previous };
+        serde_json::to_writer(&mut writer.unwritten, &line).map_err(|error| {
+            writer.unwritten.truncate(start);
+            RecordError { path: self.path.clone(), source: error.into() }
+        })?;
+        writer.previous = sha256_hex(&writer.unwritten[start..]);
+        writer.unwritten.push(b'\n');
+        Ok(())
     }
 }
 

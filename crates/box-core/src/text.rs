@@ -35,8 +35,9 @@ pub fn clip(text: &str, limit: usize) -> Cow<'_, str> {
 }
 
 pub fn hex(bytes: &[u8]) -> String {
-    let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
-    bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect()
+    let digit = |nibble: u8| b"0123456789abcdef"[usize::from(nibble)];
+    let digits: Vec<_> = bytes.iter().map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect();
+    String::from_utf8(digits.into_flattened()).expect("digits are ASCII")
 }
 
 pub fn sha256_hex(bytes: &[u8]) -> String {

@@ -132,7 +132,7 @@ impl Client {
         };
         let sizing = match upload.length() {
             Some(_) => Sizing::Unneeded,
-            None => gateway.actor.sizing(&Request::http(&described)),
+            None => gateway.actor.sizing(Request::http(&described)),
         };
         match sizing {
             Sizing::Exact => upload.hold_all(&gateway.scratch).await?,
@@ -171,16 +171,16 @@ impl Client {
             } else {
                 request = request.with_standing(Standing::Granted("http:request"));
             }
-            upload.ongoing.extend(Ongoing::watch(&gateway.actor, &request));
+            upload.ongoing.extend(Ongoing::watch(&gateway.actor, &mut request));
             handshake = Some(request);
         }
-        let request = Request::http(&described).with_standing(standing);
+        let mut request = Request::http(&described).with_standing(standing);
         if websocket || upload.length() != Some(0) {
             upload.ongoing.extend(admission.ongoing());
             if sizing == Sizing::Running && upload.length().is_none() {
                 upload.metered = Some(Ongoing::new(&gateway.actor, &request));
             }
-            upload.ongoing.extend(Ongoing::watch(&gateway.actor, &request));
+            upload.ongoing.extend(Ongoing::watch(&gateway.actor, &mut request));
         }
         permits.push(gateway.decide(request).await.map_err(refuse)?);
         if let Some(request) = handshake {
@@ -245,7 +245,8 @@ impl Exchange {
             Err(Unanswered { refusal, sent: false }) => return Err(fail(self.permits, refusal)),
         };
         for permit in self.permits {
-            permit.finish(Outcome::Status(response.status().as_u16().into())).map_err(Refusal::Request)?;
+            let record = permit.finish_batched(Outcome::Status(response.status().as_u16().into()));
+            drop(crate::written(record.map_err(Refusal::Request)?).await.map_err(Refusal::Request)?);
         }
         let redactor = self.client.gateway.credentials.redactor(&self.route.to);
         match response.status() {
@@ -282,28 +283,22 @@ impl Exchange {
         }
         gateway.credentials.ask_for_plain_replies(&self.route.to, &mut self.head.headers);
         let Some(credential) = self.credential.take() else {
-            return self.send(|| self.head.clone(), upload).await;
+            return self.send(None, upload).await;
         };
         let secret =
             credential.prepare(&self.head, self.route.to.host.as_str(), upload, &gateway.scratch).await?;
         let spare = upload.copy().filter(|_| renewable);
-        let answered = self.send_with(&secret, upload).await?;
+        let answered = self.send(Some(&secret), upload).await?;
         if answered.response.status() != StatusCode::UNAUTHORIZED {
             return Ok(answered);
         }
         match (secret.renewed().await, spare) {
-            (Some(secret), Some(mut spare)) => self.send_with(&secret, &mut spare).await,
+            (Some(secret), Some(mut spare)) => self.send(Some(&secret), &mut spare).await,
             _ => Ok(answered),
         }
     }
 
-    async fn send_with(&self, secret: &Prepared<'_>, upload: &mut Upload) -> Result<Answered, Unanswered> {
-        let mut head = self.head.clone();
-        secret.attach(&mut head)?;
-        self.send(|| head.clone(), upload).await
-    }
-
-    async fn send(&self, head: impl Fn() -> Parts, upload: &mut Upload) -> Result<Answered, Unanswered> {
+    async fn send(&self, secret: Option<&Prepared<'_>>, upload: &mut Upload) -> Result<Answered, Unanswered> {
         let (mut tries, mut sent) = (0, false);
         loop {
             let leased = self.client.gateway.lease(&self.route, self.named, self.websocket).await;
@@ -311,10 +306,12 @@ impl Exchange {
             if lease.is_forwarded() && self.head.method == Method::TRACE {
                 return Err(Refusal::Malformed("TRACE would echo the upstream proxy's login").into());
             }
+            let mut head = self.head.clone();
+            secret.map_or(Ok(()), |secret| secret.attach(&mut head))?;
             let (spare, ending) = (upload.copy(), upload.ending());
             let mut body = std::mem::take(upload);
             body.address = ending.as_ref().and_then(|_| lease.ongoing());
-            let mut failure = match lease.send(head(), body, self.route.encrypted).await {
+            let mut failure = match lease.send(head, body, self.route.encrypted).await {
                 Ok(response) => return Ok(Answered { response, lease, ending }),
                 Err(failure) => failure,
             };

@@ -23,11 +23,12 @@ use std::io;
 use std::net::{SocketAddr, SocketAddrV4};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use box_core::config::Caller;
 use box_core::network::Network;
-use box_core::{Actor, Denial, Permit, Request};
+use box_core::{Actor, Denial, Permit, Request, Unwritten};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -106,14 +107,14 @@ impl Gateway {
     }
 
     /// A decision that has to wait for another request must not hold up the thread that serves that one.
-    async fn decide(&self, request: Request) -> Result<Permit, Denial> {
-        if self.actor.may_wait(&request) {
+    async fn decide(&self, mut request: Request) -> Result<Permit, Denial> {
+        if self.actor.may_wait(&mut request) {
             let actor = self.actor.clone();
             return tokio::task::spawn_blocking(move || actor.decide(request))
                 .await
                 .expect("the runtime lives as long as the process");
         }
-        self.actor.decide(request)
+        written(self.actor.decide_batched(request)?).await
     }
 
     /// Serves the two sockets in the sandbox's network until the future is dropped.
@@ -128,6 +129,21 @@ impl Gateway {
         let accepting = accept(listener, |stream| client::serve(self.clone(), stream));
         tokio::join!(accepting, dns::serve(&self.directory, &resolver), self.pool.tend()).0
     }
+}
+
+/// Lets the other requests that are ready add their records first, so that one write serves them all.
+async fn written(record: Unwritten) -> Result<Permit, Denial> {
+    let mut yielded = false;
+    // Not `yield_now`, which would also wait for the kernel to be asked what else is ready.
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut yielded, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+    record.write()
 }
 
 /// Dropping it ends every connection.

@@ -116,7 +116,11 @@ impl AsyncWrite for Stream {
         context: &mut Context,
         parts: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        transport!(self, poll_write_vectored(context, parts))
+        match parts {
+            // One part can go by `send`, which the kernel handles with less work.
+            [part] => self.poll_write(context, part),
+            _ => transport!(self, poll_write_vectored(context, parts)),
+        }
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -45,7 +45,7 @@ impl Tunnel {
     fn condition(client: &Client, admission: &Admission, passthrough: bool) -> Request {
         let (Gateway { actor, network, .. }, to) = (&*client.gateway, &admission.to);
         let kind = if passthrough { "A passthrough host" } else { "A protocol other than HTTP" };
-        let unseen = Request::unseen_http(&to.host, to.port);
+        let mut unseen = Request::unseen_http(&to.host, to.port);
         let place = to.host.with_port(to.port);
         if !client.name_agrees {
             let why = "request authority rejected: the name looked up and the TLS server name must agree.";
@@ -59,7 +59,7 @@ impl Tunnel {
         }
         // A permit for a web port is there for the requests that other rules then decide.
         let web = !passthrough && is_web_port(to.port);
-        if let Some(rule) = actor.inspector(&unseen).filter(|_| passthrough || web) {
+        if let Some(rule) = actor.inspector(&mut unseen).filter(|_| passthrough || web) {
             let why = format!(
                 "{kind} would keep requests from the rule `{rule}`, which has to see them. To allow it, \
                  make that rule leave out \"{}\".",
@@ -67,7 +67,7 @@ impl Tunnel {
             );
             return refused(admission, "tunnel", why);
         }
-        let limited = web || (passthrough && actor.permits_some(&unseen));
+        let limited = web || (passthrough && actor.permits_some(&mut unseen));
         unseen.with_standing(if limited {
             network.standing(&to.host, to.port)
         } else {
@@ -85,8 +85,8 @@ impl Tunnel {
         admission: &Admission,
         passthrough: bool,
     ) -> Result<Option<Ongoing>, Denial> {
-        let (actor, condition) = (&client.gateway.actor, Self::condition(client, admission, passthrough));
-        let ongoing = Ongoing::watch(actor, &condition);
+        let (actor, mut condition) = (&client.gateway.actor, Self::condition(client, admission, passthrough));
+        let ongoing = Ongoing::watch(actor, &mut condition);
         actor.verify(condition).map(|()| ongoing)
     }
 

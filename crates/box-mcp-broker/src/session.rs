@@ -183,8 +183,8 @@ impl Session<'_> {
                     || (id.is_none() && method.starts_with("notifications/")))
                 {
                     let item = item.as_ref().map(|(field, value)| (*field, value.as_str()));
-                    let request = Request::mcp(self.name, &method, item);
-                    if !self.actor.may_wait(&request) {
+                    let mut request = Request::mcp(self.name, &method, item);
+                    if !self.actor.may_wait(&mut request) {
                         return self.call(line, id, request, &method, from, to);
                     }
                     let queued = queue.send(Waiting { line: line.to_vec(), id, request, method });

@@ -34,7 +34,7 @@ pub fn assert_has(text: &str, part: &str) {
 }
 
 /// A directory of the cache in which `script` has been run, once for these files.
-fn install(name: &str, files: &[(&str, &str)], script: &str) -> PathBuf {
+pub fn install(name: &str, files: &[(&str, &str)], script: &str) -> PathBuf {
     let digest = box_core::text::sha256_hex(format!("{files:?}{script}").as_bytes());
     let directory = CACHE.join(format!("{name}-{}", &digest[..12]));
     fs::create_dir_all(&directory).unwrap();

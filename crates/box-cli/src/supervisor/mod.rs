@@ -177,7 +177,8 @@ impl Supervisor {
 
     fn runtime(&self) -> Result<&Runtime, Error> {
         let build = || {
-            let workers = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4));
+            let workers =
+                std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 4));
             tokio::runtime::Builder::new_multi_thread()
                 .worker_threads(workers)
                 .thread_stack_size(box_core::policy::STACK_BYTES)

@@ -11,9 +11,17 @@ use crate::event::{Action, Event, Kind};
 
 pub(crate) struct Engine {
     policy: Arc<Policy>,
-    monitors: Vec<LocalTemporalEngine>,
+    monitors: Vec<Monitor>,
     /// By action, built at first use.
     slices: [Option<Slice>; Action::ALL.len()],
+}
+
+struct Monitor {
+    engine: LocalTemporalEngine,
+    /// Whether it has had no event that it needs, and looks at no field of a request. Its value is
+    /// the same for all requests until it has.
+    blank: bool,
+    blank_value: Option<bool>,
 }
 
 impl Engine {
@@ -25,7 +33,11 @@ impl Engine {
                 // A monitor is only ever asked when its one block is needed.
                 monitor.disable_slicing();
                 monitor.prepare(std::slice::from_ref(&leaf.field), lowered.cedar_schema(), &[])?;
-                monitors.push(monitor);
+                monitors.push(Monitor {
+                    engine: monitor,
+                    blank: leaf.request_fields.is_empty(),
+                    blank_value: None,
+                });
             }
         }
         Ok(Self { policy, monitors, slices: Default::default() })
@@ -36,7 +48,8 @@ impl Engine {
         let mut converted = None;
         for (leaf, monitor) in self.policy.leaves.iter().zip(&mut self.monitors) {
             if leaf.needs(event) {
-                monitor.step_monitors(
+                monitor.blank = false;
+                monitor.engine.step_monitors(
                     converted.get_or_insert_with(|| schema::event(event, event.time, &self.policy.labels)),
                 );
             }
@@ -59,6 +72,12 @@ impl Engine {
             if !deciding && (event.kind == Kind::Probe || !leaf.needs(event)) {
                 continue;
             }
+            let Monitor { engine: monitor, blank, blank_value } = monitor;
+            *blank &= !leaf.needs(event);
+            if let Some(holds) = blank_value.filter(|_| *blank) {
+                history.push((leaf.field.id.as_str(), holds));
+                continue;
+            }
             let converted = converted.get_or_insert_with(|| schema::event(event, event.time, &policy.labels));
             // A block that notices every event would notice a probe too, so it is put back after.
             let saved = (event.kind == Kind::Probe && !leaf.selective)
@@ -68,6 +87,7 @@ impl Engine {
             monitor.observe(converted);
             if deciding {
                 let holds = monitor.evaluate()?.remove(&leaf.field.id);
+                *blank_value = holds;
                 history.push((leaf.field.id.as_str(), holds.ok_or("a temporal block had no value")?));
             }
             if let Some(saved) = saved {

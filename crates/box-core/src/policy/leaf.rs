@@ -62,7 +62,7 @@ pub(super) struct Leaf {
     pub reach: i64,
     /// Every field name that it uses, of past events or of the request.
     pub fields: Vec<String>,
-    /// Those of the request alone.
+    /// Those of the request alone, and `tp` if it uses the request's own time point.
     pub request_fields: Vec<String>,
 }
 
@@ -116,6 +116,7 @@ impl Leaf {
                 self.study_term(left, reach);
                 self.study_term(right, reach);
             }
+            ConditionKind::Tp { .. } if reach == 0 => self.request_fields.push("tp".into()),
             ConditionKind::Tp { .. } => {}
             ConditionKind::Call(_) | ConditionKind::SigilRef { .. } | ConditionKind::Refine { .. } => {
                 self.selective = false;

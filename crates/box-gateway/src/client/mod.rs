@@ -106,9 +106,9 @@ impl Client {
             return verdict.clone();
         }
         let (Gateway { actor, network, .. }, Destination { host, port }) = (&*self.gateway, to);
-        let request =
+        let mut request =
             Request::connect(host, *port, &[]).with_standing(network.standing_to_connect(host, *port));
-        let ongoing = Ongoing::watch(actor, &request).map(Mutex::new);
+        let ongoing = Ongoing::watch(actor, &mut request).map(Mutex::new);
         let verdict = actor.decide(request).map(|permit| {
             let names_host = permit.names("host", host.as_str()) || network.names_host(host, *port);
             let names_port = permit.names("port", &port.to_string()) || network.names_port(host, *port);

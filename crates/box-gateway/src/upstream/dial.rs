@@ -148,8 +148,8 @@ impl Gateway {
         let standing =
             refusal.map_or_else(|| self.network.standing_to_connect(host, *port), Standing::Refused);
         let addresses = address.map(floor::spellings).unwrap_or_default();
-        let request = Request::connect(host, *port, &addresses).with_standing(standing);
-        let ongoing = Ongoing::watch(&self.actor, &request);
+        let mut request = Request::connect(host, *port, &addresses).with_standing(standing);
+        let ongoing = Ongoing::watch(&self.actor, &mut request);
         Ok((self.decide(request).await.map_err(Refusal::Connection)?, ongoing))
     }
 

@@ -133,6 +133,11 @@ fn map_identity(uid: Uid, gid: Gid) -> Result<(), SetupError> {
 fn listen() -> std::io::Result<(UdpSocket, TcpListener)> {
     let control = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
     sys::net::raise_loopback(control.as_fd(), SANDBOX_ADDRESS, SANDBOX_NETMASK)?;
+    // Nothing is lost or late on loopback, so there is no use in pacing, or in closed connections
+    // that keep every port taken. A host that forbids these settings is only slower.
+    for (setting, value) in [("tcp_congestion_control", "reno"), ("tcp_max_tw_buckets", "2048")] {
+        let _ = std::fs::write(format!("/proc/sys/net/ipv4/{setting}"), value);
+    }
     let gateway = TcpListener::bind((Ipv4Addr::UNSPECIFIED, GATEWAY_PORT))?;
     nix::sys::socket::listen(&gateway, nix::sys::socket::Backlog::MAXCONN)?;
     Ok((UdpSocket::bind((SANDBOX_ADDRESS, 53))?, gateway))
