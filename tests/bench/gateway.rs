@@ -7,13 +7,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Channel};
 use nix::sys::signal::Signal;
-use nix::unistd::Pid;
 
+use crate::memory;
 use crate::startup::HISTORY_RULES;
 use crate::support::mock::{Mock, NETWORK, RUNTIME};
 use crate::support::processes::supervisor_of;
 use crate::support::raw::free_port;
-use crate::support::{Project, Running, eventually, install};
+use crate::support::{Project, Running, eventually, install, npm};
 
 const TOKEN: &str = "sk-bench-Zq5f2b8c91Lm7Xw3RtQp0aVd6Hy4";
 const ROUNDS: usize = 7;
@@ -105,14 +105,15 @@ fn srt(project: &Project, port: u16) -> Running {
         ("package.json", include_str!("peers/package.json")),
         ("package-lock.json", include_str!("peers/package-lock.json")),
     ];
-    let modules = install("peers", &files, "npm ci --no-audit --no-fund");
+    let modules =
+        install("peers", &files, &format!("npm ci --ignore-scripts --no-audit --no-fund && {}", npm::NODE));
     let settings = serde_json::json!({
         "network": { "allowedDomains": ["api.test", format!("127.0.0.1:{port}")], "deniedDomains": [], "tlsTerminate": {} },
         "filesystem": { "denyRead": [], "allowWrite": [], "denyWrite": [] },
         "credentials": { "envVars": [{ "name": "API_TOKEN", "mode": "mask", "injectHosts": ["api.test"] }] },
     });
     project.write("srt.json", settings.to_string());
-    let path = format!("PATH={}/node_modules/.bin:$PATH", modules.display());
+    let path = format!("PATH={0}/node_modules/.bin:{0}/node_modules/.node/bin:$PATH", modules.display());
     shell(
         project,
         &format!("{path} NODE_EXTRA_CA_CERTS=$SSL_CERT_FILE exec srt --settings srt.json ./load --load"),
@@ -122,16 +123,6 @@ fn srt(project: &Project, port: u16) -> Running {
 fn ask(client: &mut Running, kind: &str, port: u16, count: usize) -> f64 {
     client.send(&format!("{kind} {port} {count}"));
     client.line().parse().unwrap()
-}
-
-/// A line of a process's status, in MiB.
-fn memory(pid: Pid, name: &str) -> f64 {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix(name)?.split_whitespace().nth(1)?.parse::<f64>().ok())
-        .unwrap()
-        / 1024.0
 }
 
 pub fn time() {

@@ -5,6 +5,7 @@
 
 mod gateway;
 mod load;
+mod mcp;
 mod mediation;
 mod startup;
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
@@ -18,7 +19,7 @@ fn main() {
         return load::main();
     }
     let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
-    let parts: [(&str, fn()); 7] = [
+    let parts: [(&str, fn()); 9] = [
         ("startup", startup::time),
         ("idle-memory", startup::memory),
         ("mediation-idle", || mediation::time(0)),
@@ -26,6 +27,8 @@ fn main() {
         ("mediation-memory", mediation::memory),
         ("gateway-rates", gateway::time),
         ("gateway-streams", gateway::streams),
+        ("mcp-calls", mcp::calls),
+        ("mcp-results", mcp::results),
     ];
     for (name, part) in parts.into_iter().filter(|(name, _)| name.contains(&filter)) {
         println!("\n{name}");
@@ -60,6 +63,13 @@ fn pss(pid: nix::unistd::Pid) -> f64 {
         .expect("only root can read a supervisor's memory map");
     let kib = |line: &str| line.strip_prefix("Pss:")?.split_whitespace().next()?.parse::<f64>().ok();
     rollup.lines().find_map(kib).unwrap() / 1024.0
+}
+
+/// A line of a process's status, in MiB.
+fn memory(pid: nix::unistd::Pid, name: &str) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let kib = |line: &str| line.strip_prefix(name)?.split_whitespace().nth(1)?.parse::<f64>().ok();
+    status.lines().find_map(kib).unwrap() / 1024.0
 }
 
 /// Prints each median, its middle 80%, and its ratio to the first.

@@ -9,7 +9,7 @@ use crate::support::{Project, assert_has, npm};
 const KEY: &str = "sk-ant-test-7d1c0a52e9b34f68-real";
 
 /// Streams one Anthropic message: the next of `steps` as a tool call, or the final text.
-fn model(steps: &[(&str, Value)], request: &Seen) -> Reply {
+pub fn model(steps: &[(&str, Value)], request: &Seen) -> Reply {
     let body: Value = serde_json::from_slice(&request.body).unwrap_or_default();
     let has_tools = body["tools"].as_array().is_some_and(|tools| !tools.is_empty());
     let step = results(request).len();
@@ -42,7 +42,7 @@ fn model(steps: &[(&str, Value)], request: &Seen) -> Reply {
 }
 
 /// The tool results that a request carries back to the model.
-fn results(request: &Seen) -> Vec<String> {
+pub fn results(request: &Seen) -> Vec<String> {
     let body: Value = serde_json::from_slice(&request.body).unwrap_or_default();
     let blocks =
         body["messages"].as_array().into_iter().flatten().filter_map(|message| message["content"].as_array());
@@ -54,7 +54,7 @@ fn results(request: &Seen) -> Vec<String> {
 }
 
 /// Configures the box, has the model make `steps`, and returns their results and the model's mock.
-fn turn(
+pub fn turn(
     project: &Project,
     config: &str,
     policy: &str,

@@ -2,7 +2,9 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
+use box_core::config::parse_duration;
 use box_core::network::Published;
 use clap::{Args, Parser, Subcommand};
 
@@ -42,6 +44,9 @@ pub enum Command {
     /// Work with MCP servers
     #[command(subcommand)]
     Mcp(McpCommand),
+    /// Work with the policy
+    #[command(subcommand)]
+    Policy(PolicyCommand),
     /// Accept ./box.toml and its policy as they are now
     Trust {
         /// Do not ask for confirmation
@@ -52,16 +57,57 @@ pub enum Command {
 
 #[derive(Subcommand)]
 pub enum McpCommand {
-    /// Serve an `[mcp.*]` server on stdin and stdout, sandboxed and brokered
-    Wrap {
-        /// The name of its table
+    /// Serve an `[mcp.*]` server, or any command, on stdin and stdout, sandboxed and brokered
+    Wrap(WrapOptions),
+    /// Turn a client's `mcpServers` into tables, and print the entries that wrap them
+    Import {
+        /// The client's JSON file
+        file: PathBuf,
+        /// Also put those entries in the client's file, keeping a backup
+        #[arg(long)]
+        write: bool,
+    },
+    /// Show how a server's withheld tools have changed, and accept that
+    Accept {
         #[arg(value_name = "NAME")]
         server: String,
+        /// Do not ask for confirmation
+        #[arg(long)]
+        yes: bool,
     },
 }
 
+#[derive(Subcommand)]
+pub enum PolicyCommand {
+    /// Ask the MCP servers for their tools, and write the schemas that a policy is validated against
+    GenerateSchema {
+        /// Where to write actions.cedarschema and events.dwschema
+        #[arg(long, value_name = "DIR")]
+        output_dir: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub struct WrapOptions {
+    /// The name of its table
+    #[arg(value_name = "NAME", required_unless_present = "command")]
+    #[arg(conflicts_with_all = ["command", "allow_host", "read", "write", "env", "timeout"])]
+    pub server: Option<String>,
+    #[command(flatten)]
+    pub grants: Grants,
+    /// Pass this variable on to the server
+    #[arg(long, value_name = "NAME")]
+    pub env: Vec<String>,
+    /// How long the server may be silent during a call [default: 5m]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub timeout: Option<Duration>,
+    /// A server that has no table
+    #[arg(last = true)]
+    pub command: Vec<String>,
+}
+
 #[derive(Args, Default)]
-pub struct RunFlags {
+pub struct Grants {
     /// Also allow this host, as `[network] allow` does
     #[arg(long, value_name = "HOST")]
     pub allow_host: Vec<String>,
@@ -71,12 +117,18 @@ pub struct RunFlags {
     /// Also allow reading and changing this file or tree
     #[arg(long, value_name = "PATH")]
     pub write: Vec<PathBuf>,
-    /// Make this port of the host's loopback reach the sandbox's
-    #[arg(long, value_name = "PORT[:SANDBOX_PORT]")]
-    pub publish: Vec<Published>,
     /// Print no notices
     #[arg(long)]
     pub quiet: bool,
+}
+
+#[derive(Args, Default)]
+pub struct RunFlags {
+    #[command(flatten)]
+    pub grants: Grants,
+    /// Make this port of the host's loopback reach the sandbox's
+    #[arg(long, value_name = "PORT[:SANDBOX_PORT]")]
+    pub publish: Vec<Published>,
 }
 
 #[derive(Args)]

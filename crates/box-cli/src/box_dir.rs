@@ -41,6 +41,10 @@ impl BoxDir {
         self.0.join("private")
     }
 
+    pub fn pins(&self) -> PathBuf {
+        self.0.join("private/pins")
+    }
+
     pub fn records(&self) -> PathBuf {
         self.0.join("private/records")
     }

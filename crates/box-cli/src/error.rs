@@ -35,6 +35,22 @@ pub enum Error {
     NotStarted { program: String, errno: Errno },
     #[error("there is no MCP server `{}`\n  fix: {}", printable(.name), known_servers(.known))]
     NoServer { name: String, known: Vec<String> },
+    #[error("`{0}` is an HTTP server, which is brokered when a client in the box connects to it")]
+    NotStdio(String),
+    #[error(
+        "the package of the server `{0}` could not be fetched\n  fix: see the installer's messages above"
+    )]
+    NotFetched(String),
+    #[error(
+        "the package of the server `{0}` has no one program\n  fix: name it, as in `npx -p PACKAGE PROGRAM`"
+    )]
+    NoProgram(String),
+    #[error("cannot ask the server `{server}` for its tools: {}", printable(.cause))]
+    Undiscovered { server: String, cause: String },
+    #[error("no tool of a server `{}` has been pinned in this box\n  fix: use the --config and directory that it is wrapped with", printable(.0))]
+    NoPins(String),
+    #[error(transparent)]
+    Pins(#[from] box_mcp_broker::PinError),
     #[error("this is inside a box, where only `box mcp wrap NAME` works")]
     Inside,
     #[error("`{}` runs here only as a tool, and no `[tool.*]` command starts with these arguments", printable(.0))]
@@ -69,8 +85,8 @@ pub enum Error {
     Untrusted(PathBuf),
     #[error("there is no box.toml here to trust")]
     NothingToTrust,
-    #[error("nothing was trusted\n  fix: answer `y` on a terminal, or pass --yes")]
-    NotConfirmed,
+    #[error("nothing was {0}\n  fix: answer `y` on a terminal, or pass --yes")]
+    NotConfirmed(&'static str),
 
     #[error("there is no run `{}` in this box\n  fix: take an id from `box log`", printable(.0))]
     NoRun(String),

@@ -37,6 +37,10 @@ pub enum Job {
     /// Another command, as the agent.
     Command(Vec<OsString>),
     Server(String),
+    /// The one in the overrides.
+    AdHocServer,
+    /// Writes the policy's schemas to this directory.
+    Schema(PathBuf),
     /// Whichever table a program and its arguments stand for. The program is an alias's bare name,
     /// or the true path of a tool's program.
     Alias {

@@ -27,6 +27,15 @@ pub fn require(sources: &Sources, caller: &Caller) -> Result<(), Error> {
     }
 }
 
+/// Asks the person, if there is a terminal.
+pub fn confirm(question: &str) -> bool {
+    say(format_args!("{question} [y/N]"));
+    let mut answer = String::new();
+    stdin().is_terminal()
+        && stdin().read_line(&mut answer).is_ok()
+        && matches!(answer.trim(), "y" | "Y" | "yes")
+}
+
 pub fn grant(sources: &Sources, caller: &Caller, yes: bool) -> Result<(), Error> {
     if sources.config.is_none() {
         return Err(Error::NothingToTrust);
@@ -37,14 +46,7 @@ pub fn grant(sources: &Sources, caller: &Caller, yes: bool) -> Result<(), Error>
                 file.text.lines().map(|line| printable(&line.replace('\t', "    ")).into_owned()).collect();
             say(format_args!("{}:\n    {}", printable(&file.path.to_string_lossy()), lines.join("\n    ")));
         }
-        say(format_args!("trust these files? [y/N]"));
-        let mut answer = String::new();
-        if !stdin().is_terminal()
-            || stdin().read_line(&mut answer).is_err()
-            || !matches!(answer.trim(), "y" | "Y" | "yes")
-        {
-            return Err(Error::NotConfirmed);
-        }
+        confirm("trust these files?").then_some(()).ok_or(Error::NotConfirmed("trusted"))?;
     }
     let marker = marker(sources, caller)?;
     marker.parent().map_or(Ok(()), create_private)?;

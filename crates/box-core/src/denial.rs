@@ -35,6 +35,10 @@ pub struct Denial {
 }
 
 impl Denial {
+    pub(crate) fn fault(subject: String, cause: impl Into<String>) -> Self {
+        Self { subject, cause: Cause::Fault(cause.into()) }
+    }
+
     /// The id of the first rule that refused.
     pub fn rule(&self) -> &str {
         match &self.cause {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Reason;
 use crate::host::Host;
+use crate::mcp::ToolAction;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "&str", try_from = "String")]
@@ -25,6 +26,7 @@ pub enum Action {
     ShellExec,
     ShellSpawn,
     McpCall,
+    Tool(&'static ToolAction),
 }
 
 impl Action {
@@ -53,11 +55,29 @@ impl Action {
             Self::ShellExec => "shell:exec",
             Self::ShellSpawn => "shell:spawn",
             Self::McpCall => "mcp:call",
+            Self::Tool(tool) => &tool.shown,
         }
     }
 
-    pub(crate) fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|action| action.name() == name)
+    /// Its namespace and its id, as a policy writes them.
+    pub(crate) fn qualified(self) -> (&'static str, &'static str) {
+        if let Self::Tool(tool) = self { (&tool.namespace, &tool.name) } else { ("Box", self.name()) }
+    }
+
+    pub(crate) fn named(namespace: &str, id: &str) -> Option<Self> {
+        match namespace {
+            "Box" => Self::ALL.into_iter().find(|action| action.name() == id),
+            _ => Some(Self::Tool(ToolAction::named(namespace, id))),
+        }
+    }
+
+    pub(crate) fn is_tool(self) -> bool {
+        matches!(self, Self::Tool(_))
+    }
+
+    /// Whether it is sent out, and then answered.
+    pub(crate) fn is_message(self) -> bool {
+        matches!(self, Self::HttpRequest | Self::WebSocketConnect | Self::McpCall | Self::Tool(_))
     }
 
     pub(crate) fn is_file(self) -> bool {
@@ -77,7 +97,7 @@ impl Action {
             Self::ShellExec | Self::ShellSpawn => {
                 "To allow it, permit `shell:spawn` for the program or add it to `filesystem.exec`."
             }
-            Self::McpCall => "To allow it, permit `mcp:call` for this server in the policy.",
+            Self::McpCall | Self::Tool(_) => "To allow it, permit `mcp:call` for this server in the policy.",
         }
     }
 }
@@ -92,7 +112,8 @@ impl TryFrom<String> for Action {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        Self::named(&name).ok_or_else(|| format!("unknown action `{name}`"))
+        let (namespace, id) = name.split_once("::").unwrap_or(("Box", &name));
+        Self::named(namespace, id).ok_or_else(|| format!("unknown action `{name}`"))
     }
 }
 
@@ -152,6 +173,8 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
+    pub const LOGGED: [Self; 4] = [Self::Request, Self::Granted, Self::Response, Self::Error];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Request => "request",
@@ -172,6 +195,44 @@ pub(crate) enum Value {
     Text(Cow<'static, str>),
     /// A set of strings, or the names of the labels that hold.
     Set(Vec<String>),
+    /// Only a tool's arguments and results have these three.
+    Fraction(Fraction),
+    List(Vec<Value>),
+    Record(BTreeMap<String, Value>),
+}
+
+/// A number that is not whole, in millionths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "f64", try_from = "f64")]
+pub(crate) struct Fraction(pub i64);
+
+impl Fraction {
+    pub const UNITS: i64 = 1_000_000;
+
+    /// However little it is off a whole number, it stays on its side of that.
+    pub fn new(number: f64) -> Option<Self> {
+        let below = Some(number.floor()).filter(|below| below.abs() < 1e12)?;
+        let part = ((number - below) * Self::UNITS as f64).round() as i64;
+        Some(Self(below as i64 * Self::UNITS + part.clamp(1, Self::UNITS - 1)))
+    }
+
+    pub fn rounded_up(self) -> i64 {
+        self.0.div_euclid(Self::UNITS) + 1
+    }
+}
+
+impl From<Fraction> for f64 {
+    fn from(fraction: Fraction) -> Self {
+        fraction.0 as f64 / Fraction::UNITS as f64
+    }
+}
+
+impl TryFrom<f64> for Fraction {
+    type Error = &'static str;
+
+    fn try_from(number: f64) -> Result<Self, Self::Error> {
+        Self::new(number).ok_or("the number is too large")
+    }
 }
 
 impl Value {
@@ -181,6 +242,15 @@ impl Value {
 
     pub fn count(count: u64) -> Self {
         Self::Int(count.try_into().unwrap_or(i64::MAX))
+    }
+
+    pub fn has_fraction(&self) -> bool {
+        match self {
+            Self::Fraction(_) => true,
+            Self::List(items) => items.iter().any(Self::has_fraction),
+            Self::Record(members) => members.values().any(Self::has_fraction),
+            _ => false,
+        }
     }
 
     pub fn as_str(&self) -> Option<&str> {
@@ -201,6 +271,22 @@ impl Fields {
         let mut all = Vec::with_capacity(fields.size_hint().0 + 3);
         all.extend(fields.map(|(name, value)| (name.into(), value)));
         Self(all)
+    }
+
+    /// The members of a record.
+    pub fn of(record: Value) -> Self {
+        let Value::Record(members) = record else { return Self::default() };
+        Self(members.into_iter().map(|(name, value)| (name.into(), value)).collect())
+    }
+
+    /// By a path such as `options.force`.
+    pub fn at(&self, path: &str) -> Option<&Value> {
+        let mut names = path.split('.');
+        let first = self.get(names.next()?)?;
+        names.try_fold(
+            first,
+            |value, name| if let Value::Record(members) = value { members.get(name) } else { None },
+        )
     }
 
     pub fn set(&mut self, name: &'static str, value: Value) {
@@ -263,6 +349,16 @@ pub(crate) struct Event {
     pub output: Fields,
 }
 
+impl Event {
+    /// Whether it stands for a message that was sent, or may have been, and whose reply was never seen.
+    pub fn is_unanswered(&self) -> bool {
+        let unknown = |reply: &Value| reply.as_str() == Some("indeterminate");
+        self.kind == Kind::Response
+            && self.action.is_message()
+            && (self.output.is_empty() || self.output.get("reply").is_some_and(unknown))
+    }
+}
+
 /// What the configuration says about a request, apart from the policy.
 #[derive(Clone, Debug)]
 pub enum Standing {
@@ -296,6 +392,7 @@ impl Outcome {
             Self::Status(status) => Some(("status", Value::Int(status))),
             Self::Happened => match action {
                 Action::ShellExec | Action::ShellSpawn => Some(("status", Value::Int(-1))),
+                Action::Tool(_) => Some(("reply", Value::Text("indeterminate".into()))),
                 action if action.is_file() => result("indeterminate"),
                 _ => None,
             },
@@ -315,6 +412,8 @@ pub struct Request {
     pub(crate) quiet: bool,
     /// Whether it stands for every request that a tunnel could carry.
     pub(crate) unseen: bool,
+    /// Whether its input could not be read, so that no rule is asked.
+    pub(crate) unreadable: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -330,7 +429,15 @@ pub struct HttpRequest<'a> {
 
 impl Request {
     pub(crate) fn new(action: Action, subject: String, input: Fields) -> Self {
-        Self { action, subject, input, standing: Standing::Undecided, quiet: false, unseen: false }
+        Self {
+            action,
+            subject,
+            input,
+            standing: Standing::Undecided,
+            quiet: false,
+            unseen: false,
+            unreadable: false,
+        }
     }
 
     pub(crate) fn file(operation: FileOperation, path: String, labels: Vec<String>) -> Self {

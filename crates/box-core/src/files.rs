@@ -243,7 +243,7 @@ impl FileRules {
 
 /// The files that secrets are read from, where this sandbox would see them.
 fn visible_secrets<'a>(config: &'a Config, view: &'a View) -> impl Iterator<Item = PathPattern> + 'a {
-    let files = config.routes.iter().flat_map(|route| route.source.files()).map(resolve_existing);
+    let files = config.sources().flat_map(|(source, _)| source.files()).map(resolve_existing);
     files
         .filter(|file| (is_system(file) || view.mount_of(file).is_some()) && !view.hides(file))
         .map(PathPattern::exactly)

@@ -10,7 +10,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::Denial;
 use crate::denial::Cause;
-use crate::event::{Action, Event, Fields, Kind, Outcome, Request, Standing, Value};
+use crate::event::{Event, Fields, Kind, Outcome, Request, Standing, Value};
 use crate::history::{History, HistoryError};
 use crate::policy::{Engine, Matches, Policy, Sizing};
 use crate::records::{Decision, Records};
@@ -96,6 +96,9 @@ impl State {
     }
 }
 
+/// Temporal blocks, by index, and the value that each is held at.
+pub(crate) type Frozen = Vec<(usize, Option<bool>)>;
+
 /// One sandbox's handle on the log.
 #[derive(Clone)]
 pub struct Actor(Arc<Identity>);
@@ -139,8 +142,11 @@ impl Actor {
 
     fn event(&self, request: &mut Request, kind: Kind) -> Event {
         let mut input = std::mem::take(&mut request.input);
-        input.set("run", Value::text(self.0.records.run()));
-        input.set("source", Value::text(&self.0.source));
+        // A tool's input is its arguments alone, which may have these very names.
+        if !request.action.is_tool() {
+            input.set("run", Value::text(self.0.records.run()));
+            input.set("source", Value::text(&self.0.source));
+        }
         Event { time: 0, kind, action: request.action, request: 0, input, output: Fields::default() }
     }
 
@@ -179,7 +185,7 @@ impl Actor {
         // One rename needs several permits, and must not wait for itself.
         let holder = (!budgets.is_empty() && event.action.is_file()).then(|| std::thread::current().id());
         let free = turn.wait_for(&budgets, holder);
-        let mut pending = Pending { batched, ..turn.submit_event(event, request) };
+        let mut pending = Pending { batched, ..turn.submit_event(event, request, &mut []) };
         if !free {
             pending.matches = Err("an earlier request under the same budget is still unanswered".into());
         }
@@ -202,7 +208,7 @@ impl Actor {
             return false;
         }
         let mut turn = self.turn();
-        let pending = turn.submit_event(event, request);
+        let pending = turn.submit_event(event, request, &mut []);
         turn.verdict(&pending).is_ok()
     }
 
@@ -235,17 +241,43 @@ impl Actor {
         turn.verdict(&pending).is_ok()
     }
 
-    /// Judges a request without making it an event. Only a denial is recorded.
-    pub fn verify(&self, request: Request) -> Result<(), Denial> {
-        self.confirm(request, false)
+    /// Whether the request is denied now and always will be. It leaves no trace.
+    pub fn never_permits(&self, request: Request) -> bool {
+        let Pending { event, standing, matches, .. } = self.turn().probe(request);
+        matches.is_ok_and(|matches| {
+            self.policy().never_permits(&event, &matches, matches!(standing, Standing::Granted(_)))
+        })
     }
 
-    pub(crate) fn confirm(&self, request: Request, under_way: bool) -> Result<(), Denial> {
-        let mut turn = self.turn();
-        let mut pending = turn.probe(request);
-        if under_way && let Ok(matches) = &mut pending.matches {
-            *matches = self.policy().without_own_effect(&pending.event, matches).into();
+    /// Judges a request without making it an event. Only a denial is recorded.
+    pub fn verify(&self, request: Request) -> Result<(), Denial> {
+        self.confirm(request, &mut [])
+    }
+
+    /// Whether some temporal block would count `alias`, but not the request that it is another reading of.
+    pub fn counts_only(&self, alias: &mut Request, request: &mut Request) -> bool {
+        let own = self.ask(request, Policy::soughts);
+        self.ask(alias, Policy::soughts).into_iter().zip(own).any(|(alias, own)| alias && !own)
+    }
+
+    /// The present value of each block that the request's own events could change.
+    pub(crate) fn freeze(&self, request: &mut Request) -> Frozen {
+        let mut frozen: Frozen =
+            self.ask(request, Policy::swayed_by).into_iter().map(|leaf| (leaf, None)).collect();
+        if !frozen.is_empty() {
+            let mut request = request.clone();
+            self.turn().submit_event(self.event(&mut request, Kind::Probe), request, &mut frozen);
         }
+        frozen
+    }
+
+    pub(crate) fn confirm(
+        &self,
+        mut request: Request,
+        frozen: &mut [(usize, Option<bool>)],
+    ) -> Result<(), Denial> {
+        let mut turn = self.turn();
+        let pending = turn.submit_event(self.event(&mut request, Kind::Probe), request, frozen);
         match turn.verdict(&pending) {
             Ok(_) => Ok(()),
             denied => turn.settle(pending, denied).map(drop),
@@ -270,15 +302,12 @@ impl Turn<'_> {
 
     /// Stores the response that a budgeted message will count as if the box ends before its reply.
     fn presume(&mut self, permit: &mut Permit, budgets: &[usize]) -> Result<(), String> {
-        let sent = |event: &&Event| {
-            !budgets.is_empty()
-                && matches!(event.action, Action::HttpRequest | Action::WebSocketConnect | Action::McpCall)
-        };
+        let sent = |event: &&Event| !budgets.is_empty() && event.action.is_message();
         let Some(request) = permit.event.as_ref().filter(sent) else { return Ok(()) };
-        let output = self.actor.policy().presumed_output(budgets, request);
-        let mut response = Event { kind: Kind::Response, output, ..request.clone() };
+        let (kind, output) = Outcome::Happened.event(request.action);
+        let mut response = Event { kind, output, ..request.clone() };
         self.stamp(&mut response);
-        self.persist(&response).map(|()| permit.presumed = Some((response.time, response.output)))
+        self.persist(&response).map(|()| permit.presumed = Some(response.time))
     }
 
     /// Gives the event its place after all others. Times are unique and never go backwards.
@@ -311,19 +340,27 @@ impl Turn<'_> {
 
     pub fn submit(&mut self, mut request: Request) -> Pending {
         let event = self.actor.event(&mut request, Kind::Request);
-        self.submit_event(event, request)
+        self.submit_event(event, request, &mut [])
     }
 
     pub fn probe(&mut self, mut request: Request) -> Pending {
         let event = self.actor.event(&mut request, Kind::Probe);
-        self.submit_event(event, request)
+        self.submit_event(event, request, &mut [])
     }
 
-    fn submit_event(&mut self, mut event: Event, request: Request) -> Pending {
+    fn submit_event(
+        &mut self,
+        mut event: Event,
+        request: Request,
+        frozen: &mut [(usize, Option<bool>)],
+    ) -> Pending {
         self.stamp(&mut event);
         event.request = event.time;
-        let mut matches = self.persist(&event).and_then(|()| self.state.engine.evaluate(&event));
-        let Request { subject, standing, quiet, unseen, .. } = request;
+        let Request { subject, standing, quiet, unseen, unreadable, .. } = request;
+        let mut matches = match unreadable {
+            true => Ok(Arc::default()),
+            false => self.persist(&event).and_then(|()| self.state.engine.evaluate(&event, frozen)),
+        };
         if unseen && let Ok(matches) = &mut matches {
             *matches = self.actor.policy().for_any_request(matches).into();
         }
@@ -410,8 +447,8 @@ pub struct Permit {
     quiet: bool,
     matches: Arc<Matches>,
     budgets: Vec<usize>,
-    /// The time and output of the response that stands in the history until the real one.
-    presumed: Option<(i64, Fields)>,
+    /// The time of the response that stands in the history until the real one.
+    presumed: Option<i64>,
 }
 
 impl Permit {
@@ -436,8 +473,14 @@ impl Permit {
         Ok(Unwritten(self))
     }
 
+    pub(crate) fn finish_with(mut self, output: Fields) -> Result<(), Denial> {
+        self.conclude(Kind::Response, output)
+            .and_then(|()| self.actor.flush())
+            .map_err(|cause| self.fault(cause))
+    }
+
     fn fault(&mut self, cause: String) -> Denial {
-        Denial { subject: std::mem::take(&mut self.subject), cause: Cause::Fault(cause) }
+        Denial::fault(std::mem::take(&mut self.subject), cause)
     }
 
     /// Gives the permit up, for an action that has no outcome of its own, and so no budget.
@@ -446,12 +489,14 @@ impl Permit {
     }
 
     fn log(&mut self, outcome: Outcome) -> Result<(), String> {
-        let Some(mut event) = self.event.take() else { return Ok(()) };
+        let Some(event) = &self.event else { return Ok(()) };
         let (kind, output) = outcome.event(event.action);
-        event.output = match (outcome, &self.presumed) {
-            (Outcome::Happened, Some((_, presumed))) => presumed.clone(),
-            _ => output,
-        };
+        self.conclude(kind, output)
+    }
+
+    fn conclude(&mut self, kind: Kind, output: Fields) -> Result<(), String> {
+        let Some(mut event) = self.event.take() else { return Ok(()) };
+        event.output = output;
         let mut turn = self.actor.turn();
         for budget in &self.budgets {
             if let Some(index) = turn.state.busy.iter().position(|(own, _)| own == budget) {
@@ -460,7 +505,7 @@ impl Permit {
             self.actor.0.log.budget_freed.notify_all();
         }
         turn.append(&mut event, kind)?;
-        if let (Some((time, _)), Some(history)) = (&self.presumed, &mut turn.state.history) {
+        if let (Some(time), Some(history)) = (&self.presumed, &mut turn.state.history) {
             history.retract(*time).map_err(|error| error.to_string())?;
         }
         // A file's permit stands for its response, which halves the records of a build.

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::event::Value;
+use crate::log::Frozen;
 use crate::{Actor, Denial, Request};
 
 /// A window can close without any event, so a verdict is also renewed this often.
@@ -12,6 +13,7 @@ const RENEWAL: Duration = Duration::from_millis(50);
 pub struct Ongoing {
     actor: Actor,
     request: Request,
+    frozen: Frozen,
     /// How much of the history the verdict has been checked against, and when.
     seen: u64,
     checked: Instant,
@@ -23,8 +25,10 @@ impl Ongoing {
         actor.may_change(request).then(|| Self::new(actor, request))
     }
 
-    pub fn new(actor: &Actor, request: &Request) -> Self {
-        Self { actor: actor.clone(), request: request.clone(), seen: 0, checked: Instant::now() }
+    /// Call it before the request is decided.
+    pub fn new(actor: &Actor, request: &mut Request) -> Self {
+        let frozen = actor.freeze(request);
+        Self { frozen, actor: actor.clone(), request: request.clone(), seen: 0, checked: Instant::now() }
     }
 
     /// Call it with what is to be sent in hand: whatever could be in that was read, and so logged, before.
@@ -43,7 +47,7 @@ impl Ongoing {
 
     fn renew(&mut self) -> Result<(), Denial> {
         let remembered = self.actor.remembered();
-        self.actor.confirm(self.request.clone(), true)?;
+        self.actor.confirm(self.request.clone(), &mut self.frozen)?;
         (self.seen, self.checked) = (remembered, Instant::now());
         Ok(())
     }

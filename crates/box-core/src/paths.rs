@@ -171,7 +171,7 @@ pub fn spell(path: &Path, home: &Path) -> String {
 }
 
 /// Whether showing all of `path` would give a sandbox the user's home or the host's own state.
-pub(crate) fn too_broad(path: &Path, home: &Path) -> bool {
+pub fn too_broad(path: &Path, home: &Path) -> bool {
     let whole = ["/home", "/etc", "/var", "/tmp", "/run", "/sys", "/dev", "/dev/shm", "/root"];
     within(home, path)
         || whole.iter().any(|tree| path == Path::new(tree))

@@ -44,6 +44,8 @@ struct Writer {
     repeats: HashMap<Repeat, u64>,
     /// Whole lines that are yet to be written.
     unwritten: Vec<u8>,
+    /// Secrets that a sandbox holds, as they are written in JSON.
+    concealed: Vec<String>,
 }
 
 #[derive(PartialEq, Eq, Hash, Serialize)]
@@ -87,6 +89,10 @@ fn clipped<S: Serializer>(fields: &&Fields, serializer: S) -> Result<S::Ok, S::E
             Value::Set(items) => Cow::Owned(Value::Set(
                 items.iter().take(MAX_ITEMS).map(|item| clip(item, MAX_TEXT).into()).collect(),
             )),
+            Value::List(_) | Value::Record(_) => match serde_json::to_string(value) {
+                Ok(text) if text.len() > MAX_TEXT => Cow::Owned(Value::text(clip(&text, MAX_TEXT))),
+                _ => Cow::Borrowed(value),
+            },
             other => Cow::Borrowed(other),
         };
         (name, value)
@@ -110,12 +116,19 @@ impl Records {
             broken: None,
             repeats: HashMap::new(),
             unwritten: Vec::new(),
+            concealed: Vec::new(),
         };
         Ok(Self { run, path, writer: Mutex::new(writer) })
     }
 
     pub fn run(&self) -> &str {
         &self.run
+    }
+
+    /// Keeps a secret that a sandbox has been given out of the lines from now on.
+    pub fn conceal(&self, secret: &str) {
+        let quoted = serde_json::Value::from(secret).to_string();
+        self.writer.lock().concealed.push(quoted[1..quoted.len() - 1].to_owned());
     }
 
     /// This and [`Self::outcome`] only add to what [`Self::flush`] will write.
@@ -151,6 +164,7 @@ impl Records {
         struct Outcome<'a> {
             action: Action,
             request: String,
+            #[serde(serialize_with = "clipped")]
             output: &'a Fields,
         }
         let request = event.request.to_string();
@@ -203,6 +217,10 @@ impl Records {
             writer.unwritten.truncate(start);
             RecordError { path: self.path.clone(), source: error.into() }
         })?;
+        for secret in &writer.concealed {
+            let line = String::from_utf8_lossy(&writer.unwritten[start..]).replace(secret, "[REDACTED]");
+            writer.unwritten.splice(start.., line.bytes());
+        }
         writer.previous = sha256_hex(&writer.unwritten[start..]);
         writer.unwritten.push(b'\n');
         Ok(())

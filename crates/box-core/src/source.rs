@@ -78,6 +78,11 @@ impl LoadError {
         Self { place: place.to_string(), excerpt: None, cause: cause.into(), fix: fix.into() }
     }
 
+    /// On one line, without the excerpt or the fix.
+    pub(crate) fn summary(&self) -> String {
+        format!("{}: {}", self.place, self.cause)
+    }
+
     pub fn cause(&self) -> &str {
         &self.cause
     }

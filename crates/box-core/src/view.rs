@@ -1,12 +1,15 @@
 //! Which parts of the host's file system one sandbox sees.
 
+use std::cell::LazyCell;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Config, Grant, Process, Right, Role};
+use crate::config::{Config, Grant, PACKAGE_DIRECTORY, Process, Right, Role, search};
 use crate::paths::{Link, Traced, credential_stores, expand, is_system, too_broad, within};
 use crate::policy::{NamedPath, Policy};
+use crate::runtime;
 
 /// A host file or tree, shown at its own path.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +23,8 @@ pub struct View {
     pub home: PathBuf,
     /// The host directory that is shown in place of the home.
     pub private_home: PathBuf,
+    /// A host directory that is shown, read-only, at this path.
+    pub package: Option<(PathBuf, PathBuf)>,
     /// Parents come before their children.
     pub mounts: Vec<Mount>,
     /// Links outside the mounts, so that paths work as the user spells them.
@@ -44,13 +49,28 @@ impl View {
         let home = &config.home.real;
         let stores: Vec<_> = credential_stores(home).map(|(_, real)| real).collect();
         let mut grants = process.grants.clone();
-        if let Some(program) = program.filter(|program| !is_system(&program.real)) {
-            // A link that a sandbox could have planted must not decide what becomes visible.
-            let writable = writable_trees(config, policy);
-            let planted = |link: &Link| writable.iter().any(|tree| within(&link.path, tree));
-            let private = config.state.iter().chain(&stores).any(|tree| within(&program.real, tree));
-            if !program.links.iter().any(planted) && !private {
-                grants.push(Grant { path: program.clone(), right: Right::Exec });
+        // A link that a sandbox could have planted must not decide what becomes visible.
+        let writable = LazyCell::new(|| writable_trees(config, policy));
+        let is_writable = |path: &PathBuf| writable.iter().any(|tree| within(path, tree));
+        let planted = |traced: &Traced| traced.links.iter().any(|link| is_writable(&link.path));
+        let mut own: Vec<_> = program.into_iter().cloned().collect();
+        if matches!(role, Role::Server(_) | Role::Installer(_)) {
+            let search_path = process.env.get("PATH").map_or(&*config.search_path, OsStr::new);
+            let interpreter = process.interpreter.iter().flat_map(|name| search(name.as_ref(), search_path));
+            own.extend(
+                interpreter
+                    .filter(|path| path.is_absolute())
+                    .take(1)
+                    .filter_map(|path| Traced::new(&path).ok()),
+            );
+            let plantable = |traced: &Traced| planted(traced) || is_writable(&traced.real);
+            let needed = own.iter().flat_map(|program| runtime::needs(program, search_path, &plantable));
+            own.extend(needed.collect::<Vec<_>>());
+        }
+        for path in &own {
+            let private = config.state.iter().chain(&stores).any(|tree| within(&path.real, tree));
+            if !(is_system(&path.real) || planted(path) || private || too_broad(&path.real, home)) {
+                grants.push(Grant { path: path.clone(), right: Right::Exec });
             }
         }
 
@@ -87,7 +107,7 @@ impl View {
         tools.dedup();
 
         let traced = grants.iter().map(|grant| &grant.path).chain(&process.sockets).chain(replaced);
-        let mut links: Vec<_> = (traced.chain([&config.home]).chain(program))
+        let mut links: Vec<_> = (traced.chain([&config.home]).chain(&own))
             .flat_map(|path| path.links.iter().cloned())
             .filter(|link| !is_system(&link.path))
             .filter(|link| !mounts.iter().any(|mount| within(&link.path, &mount.path)))
@@ -95,8 +115,9 @@ impl View {
         links.sort();
         links.dedup();
 
-        let private_home = config.box_dir.join("home").join(role.to_string());
-        (Self { home: home.clone(), private_home, mounts, links, hidden, sockets, tools }, grants)
+        let private_home = config.private_home(role, process);
+        let package = process.package.clone().map(|installed| (installed, home.join(PACKAGE_DIRECTORY)));
+        (Self { home: home.clone(), private_home, package, mounts, links, hidden, sockets, tools }, grants)
     }
 
     /// The innermost mount that holds `path`.

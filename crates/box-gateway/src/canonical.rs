@@ -5,7 +5,7 @@ use hyper::header::{
     CONNECTION, EXPECT, HOST, HeaderName, HeaderValue, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
 };
 use hyper::http::request::Parts;
-use hyper::{HeaderMap, Method, Version};
+use hyper::{HeaderMap, Version};
 
 use crate::client::Client;
 use crate::directory::Destination;
@@ -53,23 +53,30 @@ impl Target {
     }
 }
 
-/// Another way in which servers commonly read a request. A forbid must not match that either.
-pub(crate) enum Alias {
-    Method(String),
-    Path(String),
+/// The other ways in which servers commonly read a request. No rule may be avoided by one of them.
+#[derive(Default)]
+pub(crate) struct Aliases {
+    methods: Vec<String>,
+    paths: Vec<String>,
 }
 
-impl Alias {
-    pub fn apply<'a>(&'a self, request: HttpRequest<'a>) -> HttpRequest<'a> {
-        match self {
-            Self::Method(method) => HttpRequest { method, ..request },
-            Self::Path(path) => HttpRequest { path, ..request },
-        }
+impl Aliases {
+    pub fn overrides_method(&self) -> bool {
+        !self.methods.is_empty()
+    }
+
+    pub fn of<'a>(&'a self, request: HttpRequest<'a>) -> impl Iterator<Item = HttpRequest<'a>> {
+        let each =
+            |own: &'a str, others: &'a [String]| [own].into_iter().chain(others.iter().map(String::as_str));
+        let with = move |method| {
+            each(request.path, &self.paths).map(move |path| HttpRequest { method, path, ..request })
+        };
+        each(request.method, &self.methods).flat_map(with).skip(1)
     }
 }
 
 /// Leaves the head with a canonical path as its target, a canonical `Host`, and nothing about this connection.
-pub(crate) fn rewrite(head: &mut Parts, to: &Destination) -> Result<Vec<Alias>, Refusal> {
+pub(crate) fn rewrite(head: &mut Parts, to: &Destination) -> Result<Aliases, Refusal> {
     // Some servers read `post` as POST, which a rule on POST would miss.
     if head.method.as_str().bytes().any(|byte| byte.is_ascii_lowercase()) {
         return Err(Refusal::Malformed("its method is not in upper case"));
@@ -97,13 +104,17 @@ pub(crate) fn rewrite(head: &mut Parts, to: &Destination) -> Result<Vec<Alias>, 
         head.headers = headers;
     }
 
-    let whole_server = head.method == Method::OPTIONS && head.uri == "*";
-    let path =
-        if whole_server { Ok("/".into()) } else { path(head.uri.path()) }.map_err(Refusal::Malformed)?;
-    let mut aliases = Vec::new();
-    if path.contains("//") {
-        let merged: Vec<_> = path.split_inclusive('/').skip(1).filter(|segment| *segment != "/").collect();
-        aliases.push(Alias::Path(format!("/{}", merged.concat())));
+    let path = path(head.uri.path()).map_err(Refusal::Malformed)?;
+    let mut aliases = Aliases::default();
+    if path.contains("//") || path.contains("%2F") {
+        let merge = |path: &str| {
+            let segments =
+                path.split_inclusive('/').skip(1).filter(|segment| !matches!(*segment, "/" | "./"));
+            ["/"].into_iter().chain(segments).collect::<String>()
+        };
+        aliases.paths = vec![merge(&path), merge(&path.replace("%2F", "/"))];
+        aliases.paths.dedup();
+        aliases.paths.retain(|alias| *alias != path);
     }
     if path != head.uri.path() || head.uri.authority().is_some() {
         let target = head.uri.query().map_or_else(|| path.clone(), |query| format!("{path}?{query}"));
@@ -114,7 +125,7 @@ pub(crate) fn rewrite(head: &mut Parts, to: &Destination) -> Result<Vec<Alias>, 
     remove_hop_by_hop(&mut head.headers);
     head.headers.extend(takes_trailers.then_some((TE, HeaderValue::from_static("trailers"))));
     for (_, method) in head.headers.iter().filter(|(name, _)| METHOD_HEADERS.contains(&name.as_str())) {
-        aliases.push(Alias::Method(String::from_utf8_lossy(method.as_bytes()).to_ascii_uppercase()));
+        aliases.methods.push(String::from_utf8_lossy(method.as_bytes()).to_ascii_uppercase());
     }
     Ok(aliases)
 }

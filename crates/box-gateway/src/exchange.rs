@@ -1,4 +1,4 @@
-//! One request: made canonical, decided, given its credential and forwarded.
+//! One request: made canonical, decided, and answered.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,9 +6,7 @@ use std::time::Duration;
 use box_core::policy::Sizing;
 use box_core::{HttpRequest, Ongoing, Outcome, Permit, Reason, Request, Standing};
 use hyper::body::Incoming;
-use hyper::header::{
-    CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HeaderValue, TRANSFER_ENCODING, UPGRADE,
-};
+use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, EXPECT, TRANSFER_ENCODING};
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode, Version};
 use tokio::sync::oneshot;
@@ -16,35 +14,31 @@ use tokio::time::sleep;
 
 use crate::canonical::{self, Target};
 use crate::client::{Admission, Busy, Client, Switch};
-use crate::credentials::{Attachment, Prepared, Selection};
+use crate::credentials::Selection;
 use crate::directory::Destination;
+use crate::forward::{Outbound, Unanswered};
+use crate::mcp::Brokered;
 use crate::refusal::Refusal;
-use crate::reply::{self, Reply};
-use crate::upload::{Ending, MAX_IN_MEMORY, Upload};
-use crate::upstream::{DialError, Lease, Route};
+use crate::reply::Reply;
+use crate::upload::Upload;
+use crate::upstream::Route;
 use crate::websocket::{self, WebSocket};
 
 /// A body of unknown size is measured before its verdict, unless it grows past this or pauses.
 const MEASURED: (u64, Duration) = (16 << 20, Duration::from_secs(1));
-/// A body up to this size that comes without a pause is held, so that it can be sent again.
-const REPEATABLE: (u64, Duration) = (64 << 10, Duration::from_millis(20));
 const DRAIN: Duration = Duration::from_secs(2);
 /// How long a budgeted request's status is awaited after its client has hung up.
 const ABANDONED: Duration = Duration::from_secs(30);
-/// How many connections a request is tried on, when they turn out to have been closing.
-const MAX_TRIES: usize = 4;
 
 type Answer = Result<Response<Reply>, Refusal>;
 
 /// A permitted request.
 struct Exchange {
     client: Arc<Client>,
-    head: Parts,
-    route: Route,
-    /// Whether a permit names the very host.
-    named: bool,
-    websocket: bool,
-    credential: Option<Attachment>,
+    outbound: Outbound,
+    brokered: Option<Brokered>,
+    /// Whether only `websocket:connect` has permitted it.
+    only_websocket: bool,
     permits: Vec<Permit>,
 }
 
@@ -71,7 +65,7 @@ impl Client {
         let mut response = match answer {
             Ok(response) => response,
             Err(refusal) => {
-                if !waits_to_send && !grpc && !matches!(refusal, Refusal::Upload(_)) {
+                if (!waits_to_send || upload.has_begun()) && !grpc && !matches!(refusal, Refusal::Upload(_)) {
                     upload.drain(DRAIN).await;
                 }
                 refusal.into_response(grpc)
@@ -118,7 +112,9 @@ impl Client {
         let gateway = &*self.gateway;
         let Target { to, encrypted, agrees } = Target::of(&head, &self)?;
         let admission = self.admit_request(&to)?;
-        let websocket = head.version == Version::HTTP_11 && websocket::is_named_in(&head.headers);
+        let websocket = websocket::is_handshake(&head) && upload.length() == Some(0);
+        let server = gateway.servers.iter().find(|(server, _)| server.serves(&to.host, to.port));
+        let brokered = server.map(|(_, broker)| Brokered(broker()));
         let chunked = head.headers.contains_key(TRANSFER_ENCODING);
         let aliases = canonical::rewrite(&mut head, &to)?;
         let mut described = HttpRequest {
@@ -132,7 +128,13 @@ impl Client {
         };
         let sizing = match upload.length() {
             Some(_) => Sizing::Unneeded,
-            None => gateway.actor.sizing(Request::http(&described)),
+            None => {
+                let sizings = aliases
+                    .of(described)
+                    .chain([described])
+                    .map(|own| gateway.actor.sizing(Request::http(&own)));
+                sizings.max().unwrap_or(Sizing::Unneeded)
+            }
         };
         match sizing {
             Sizing::Exact => upload.hold_all(&gateway.scratch).await?,
@@ -144,11 +146,15 @@ impl Client {
         let selection = gateway.credentials.select(&described, &head.headers);
         let content_type = (upload.length() != Some(0))
             .then(|| head.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default());
-        let is_download = || !websocket && aliases.is_empty() && described.is_download(content_type);
+        let is_download = || !websocket && !aliases.overrides_method() && described.is_download(content_type);
         let mut standing = match &selection {
             _ if !agrees => Standing::Refused(Reason::new(
                 "authority",
                 "request authority rejected: the name looked up, the TLS server name and `Host` must agree.",
+            )),
+            _ if websocket && brokered.is_some() => Standing::Refused(Reason::new(
+                "tunnel",
+                "An MCP server's calls cannot be decided inside a WebSocket.",
             )),
             Selection::Refused { reason, .. } => Standing::Refused(reason.clone()),
             _ => gateway.network.standing_of(&described, is_download),
@@ -157,53 +163,54 @@ impl Client {
             Selection::Refused { challenge: true, .. } => Refusal::Challenge(denial),
             _ => Refusal::Request(denial),
         };
-        for alias in &aliases {
-            let request = Request::http(&alias.apply(described)).with_standing(Standing::Granted("alias"));
+        let streams = websocket || upload.length() != Some(0);
+        let metered = sizing == Sizing::Running && upload.length().is_none();
+        let mut watch = |request: &mut Request| {
+            upload.metered.extend(metered.then(|| Ongoing::new(&gateway.actor, request)));
+            upload.ongoing.extend(streams.then(|| Ongoing::watch(&gateway.actor, request)).flatten());
+        };
+        for alias in aliases.of(described) {
+            let mut request = Request::http(&alias).with_standing(Standing::Granted("alias"));
+            if gateway.actor.counts_only(&mut request, &mut Request::http(&described)) {
+                return Err(Refusal::Malformed(
+                    "a history rule would miss it as it is spelled. Send its plain path and method",
+                ));
+            }
+            watch(&mut request);
             gateway.actor.verify(request).map_err(Refusal::Request)?;
         }
 
-        let (mut permits, mut handshake) = (Vec::with_capacity(1), None);
+        let (mut permits, mut handshake, mut only_websocket) = (Vec::with_capacity(1), None, false);
         if websocket {
             // A forbid on either action stops it, and a permit on either allows it.
             let mut request = Request::websocket(&described);
             if matches!(standing, Standing::Undecided) && gateway.actor.would_permit(request.clone()) {
+                only_websocket = !gateway.actor.would_permit(Request::http(&described));
                 standing = Standing::Granted("websocket:connect");
             } else {
                 request = request.with_standing(Standing::Granted("http:request"));
             }
-            upload.ongoing.extend(Ongoing::watch(&gateway.actor, &mut request));
+            watch(&mut request);
             handshake = Some(request);
         }
         let mut request = Request::http(&described).with_standing(standing);
-        if websocket || upload.length() != Some(0) {
-            upload.ongoing.extend(admission.ongoing());
-            if sizing == Sizing::Running && upload.length().is_none() {
-                upload.metered = Some(Ongoing::new(&gateway.actor, &request));
-            }
-            upload.ongoing.extend(Ongoing::watch(&gateway.actor, &mut request));
-        }
+        watch(&mut request);
+        upload.ongoing.extend(streams.then(|| admission.ongoing()).flatten());
         permits.push(gateway.decide(request).await.map_err(refuse)?);
         if let Some(request) = handshake {
             match gateway.decide(request).await {
                 Ok(permit) => permits.push(permit),
                 Err(denial) => return Err(fail(permits, Refusal::Request(denial))),
             }
-            head.headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
-            head.headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
+            websocket::name_in(&mut head.headers);
         } else if chunked && upload.length() == Some(0) {
             head.headers.insert(CONTENT_LENGTH, 0.into());
         }
         let named = names_host(&admission, &permits);
         let route = Route { to, encrypted, http2: head.version == Version::HTTP_2 };
-        Ok(Exchange {
-            client: self,
-            head,
-            route,
-            named,
-            websocket,
-            credential: selection.attachment(),
-            permits,
-        })
+        let (gateway, credential) = (self.gateway.clone(), selection.attachment());
+        let outbound = Outbound { gateway, head, route, named, websocket, credential };
+        Ok(Exchange { client: self, outbound, brokered, only_websocket, permits })
     }
 }
 
@@ -217,127 +224,40 @@ fn fail(permits: Vec<Permit>, refusal: Refusal) -> Refusal {
     logged.map_or_else(Refusal::Request, |()| refusal)
 }
 
-/// A request that was answered.
-struct Answered {
-    response: Response<Incoming>,
-    lease: Lease,
-    ending: Option<Ending>,
-}
-
-/// One that was not, and whether the server may have acted on it.
-struct Unanswered {
-    refusal: Refusal,
-    sent: bool,
-}
-
-impl<T: Into<Refusal>> From<T> for Unanswered {
-    fn from(cause: T) -> Self {
-        Self { refusal: cause.into(), sent: false }
-    }
-}
-
 impl Exchange {
-    async fn forward(mut self, upload: &mut Upload) -> Answer {
-        let ongoing = if self.websocket { upload.ongoing.clone() } else { Vec::new() };
-        let Answered { response, lease, ending } = match self.ask(upload).await {
+    async fn forward(self, upload: &mut Upload) -> Answer {
+        let Self { client, mut outbound, permits, brokered, only_websocket } = self;
+        let ongoing = if outbound.websocket { upload.ongoing.clone() } else { Vec::new() };
+        let asked = match &brokered {
+            Some(brokered) => Box::pin(brokered.ask(&mut outbound, upload)).await,
+            None => outbound.ask(upload).await,
+        };
+        let answered = match asked {
             Ok(answered) => answered,
             Err(Unanswered { refusal, sent: true }) => return Err(refusal),
-            Err(Unanswered { refusal, sent: false }) => return Err(fail(self.permits, refusal)),
+            Err(Unanswered { refusal, sent: false }) => return Err(fail(permits, refusal)),
         };
-        for permit in self.permits {
-            let record = permit.finish_batched(Outcome::Status(response.status().as_u16().into()));
+        let status = answered.response.status();
+        for permit in permits {
+            let record = permit.finish_batched(Outcome::Status(status.as_u16().into()));
             drop(crate::written(record.map_err(Refusal::Request)?).await.map_err(Refusal::Request)?);
         }
-        let redactor = self.client.gateway.credentials.redactor(&self.route.to);
-        match response.status() {
-            StatusCode::PROXY_AUTHENTICATION_REQUIRED if lease.is_forwarded() => {
-                Err(DialError::ProxyLogin.into())
-            }
-            StatusCode::SWITCHING_PROTOCOLS
-                if self.websocket && websocket::is_named_in(response.headers()) =>
-            {
-                let (mut head, body) = response.into_parts();
-                let mut server = lease.upgrade(Response::from_parts(head.clone(), body)).await?;
-                reply::clean(&mut head, redactor.as_ref());
-                head.headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
-                head.headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
-                let ongoing = ongoing.into_iter().chain(server.ongoing.take()).collect();
-                *self.client.switch.lock() =
-                    Some(Switch::WebSocket(WebSocket { server, ongoing, redactor }.into()));
-                Ok(Response::from_parts(head, Reply::default()))
-            }
-            StatusCode::SWITCHING_PROTOCOLS => {
-                Err(Refusal::BadReply("it switches to a protocol that was not asked for"))
-            }
-            _ => reply::relay(response, lease, ending, redactor).await,
+        if outbound.websocket
+            && status == StatusCode::SWITCHING_PROTOCOLS
+            && websocket::is_named_in(answered.response.headers())
+        {
+            let (socket, response) = Box::pin(WebSocket::open(&outbound, answered, ongoing)).await?;
+            *client.switch.lock() = Some(Switch::WebSocket(socket.into()));
+            return Ok(response);
+        } else if only_websocket && status.is_success() {
+            return Err(Refusal::BadReply(
+                "only a WebSocket is permitted here, and the server did not open one",
+            ));
+        }
+        let response = outbound.relay(answered).await?;
+        match brokered {
+            Some(brokered) => Box::pin(brokered.relay(outbound, response)).await,
+            None => Ok(response),
         }
     }
-
-    /// Sends the request, and once more with a new secret if the server has rejected one that expires.
-    async fn ask(&mut self, upload: &mut Upload) -> Result<Answered, Unanswered> {
-        let gateway = self.client.gateway.clone();
-        let renewable = self.credential.as_ref().is_some_and(Attachment::is_renewable);
-        let limit = if renewable { MAX_IN_MEMORY } else { REPEATABLE.0 };
-        if upload.length().is_some_and(|length| length <= limit) {
-            upload.hold(limit, REPEATABLE.1, &gateway.scratch).await?;
-        }
-        gateway.credentials.ask_for_plain_replies(&self.route.to, &mut self.head.headers);
-        let Some(credential) = self.credential.take() else {
-            return self.send(None, upload).await;
-        };
-        let secret =
-            credential.prepare(&self.head, self.route.to.host.as_str(), upload, &gateway.scratch).await?;
-        let spare = upload.copy().filter(|_| renewable);
-        let answered = self.send(Some(&secret), upload).await?;
-        if answered.response.status() != StatusCode::UNAUTHORIZED {
-            return Ok(answered);
-        }
-        match (secret.renewed().await, spare) {
-            (Some(secret), Some(mut spare)) => self.send(Some(&secret), &mut spare).await,
-            _ => Ok(answered),
-        }
-    }
-
-    async fn send(&self, secret: Option<&Prepared<'_>>, upload: &mut Upload) -> Result<Answered, Unanswered> {
-        let (mut tries, mut sent) = (0, false);
-        loop {
-            let leased = self.client.gateway.lease(&self.route, self.named, self.websocket).await;
-            let mut lease = leased.map_err(|refusal| Unanswered { refusal, sent })?;
-            if lease.is_forwarded() && self.head.method == Method::TRACE {
-                return Err(Refusal::Malformed("TRACE would echo the upstream proxy's login").into());
-            }
-            let mut head = self.head.clone();
-            secret.map_or(Ok(()), |secret| secret.attach(&mut head))?;
-            let (spare, ending) = (upload.copy(), upload.ending());
-            let mut body = std::mem::take(upload);
-            body.address = ending.as_ref().and_then(|_| lease.ongoing());
-            let mut failure = match lease.send(head, body, self.route.encrypted).await {
-                Ok(response) => return Ok(Answered { response, lease, ending }),
-                Err(failure) => failure,
-            };
-            if let Some(Err(error)) = ending.as_ref().and_then(|ending| ending.get()) {
-                return Err(Unanswered { refusal: error.clone().into(), sent: true });
-            }
-            let unsent = failure.take_message().map(hyper::Request::into_body);
-            let (error, reused) = (failure.into_error(), lease.reused);
-            lease.retire();
-            let declined = unsent.is_some() || was_declined(&error);
-            // The server closed an idle connection just as it was used again.
-            let crossed = reused && self.head.method.is_safe() && !error.is_parse();
-            (tries, sent) = (tries + 1, sent || !declined);
-            match unsent.or(spare).filter(|_| (declined || crossed) && tries < MAX_TRIES) {
-                Some(again) => *upload = again,
-                None => return Err(Unanswered { refusal: Refusal::Upstream(error), sent }),
-            }
-        }
-    }
-}
-
-/// Whether an HTTP/2 server has said that it did not act on the request.
-fn was_declined(error: &hyper::Error) -> bool {
-    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<h2::Error>());
-    cause.is_some_and(|cause| {
-        let leaving = cause.is_go_away() && cause.reason() == Some(h2::Reason::NO_ERROR);
-        cause.is_remote() && (leaving || cause.reason() == Some(h2::Reason::REFUSED_STREAM))
-    })
 }

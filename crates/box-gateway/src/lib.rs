@@ -9,7 +9,10 @@ mod client;
 mod credentials;
 mod directory;
 mod dns;
+mod envelope;
 mod exchange;
+mod forward;
+mod mcp;
 mod publish;
 mod refusal;
 mod reply;
@@ -26,7 +29,8 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use box_core::config::Caller;
+use box_core::config::{Caller, Remote};
+use box_core::mcp::Broker;
 use box_core::network::Network;
 use box_core::{Actor, Denial, Permit, Request, Unwritten};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
@@ -58,6 +62,8 @@ pub struct Gateway {
     actor: Actor,
     network: Network,
     credentials: Credentials,
+    /// The MCP servers that are reached over HTTP.
+    servers: Vec<(Remote, Broker)>,
     authority: Authority,
     directory: Directory,
     trust: Trust,
@@ -75,6 +81,7 @@ impl Gateway {
         actor: Actor,
         network: Network,
         credentials: Credentials,
+        servers: Vec<(Remote, Broker)>,
         caller: &Caller,
         scratch: PathBuf,
     ) -> Result<Arc<Self>, CertificateError> {
@@ -82,6 +89,7 @@ impl Gateway {
             actor,
             network,
             credentials,
+            servers,
             authority: Authority::new()?,
             directory: Directory::default(),
             trust: Trust::new(caller),

@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use crate::credentials::SecretError;
-use crate::reply::Reply;
+use crate::reply::{Reply, ReplyError};
 use crate::stream::Stream;
 use crate::upload::UploadError;
 use crate::upstream::DialError;
@@ -58,6 +58,15 @@ pub(crate) enum Refusal {
     Upstream(hyper::Error),
     #[error("box: the server's reply cannot be passed on: {0}")]
     BadReply(&'static str),
+    #[error("box: the server's reply cannot be passed on: {0}")]
+    Cut(#[from] ReplyError),
+    #[error("box: the MCP server has not answered in time. For a slow tool, raise its `timeout`")]
+    Late,
+    #[error("MCP frame refused: {0}")]
+    Frame(&'static str),
+    /// In JSON-RPC.
+    #[error("{}", String::from_utf8_lossy(answer))]
+    Broker { answer: Vec<u8>, rule: Option<String> },
     #[error("box: this sandbox has 8,192 connections to servers open, which is the limit")]
     Crowded,
     #[error("box: the box is stopping")]
@@ -77,6 +86,8 @@ impl Refusal {
     fn status(&self) -> StatusCode {
         match self {
             Self::Connection(_) | Self::Request(_) | Self::Compressed => StatusCode::FORBIDDEN,
+            Self::Frame(_) | Self::Broker { .. } => StatusCode::FORBIDDEN,
+            Self::Late => StatusCode::GATEWAY_TIMEOUT,
             Self::Challenge(_) => StatusCode::UNAUTHORIZED,
             Self::Malformed(_) | Self::Unparsed(_) | Self::Upload(UploadError::Broken) => {
                 StatusCode::BAD_REQUEST
@@ -95,10 +106,17 @@ impl Refusal {
         let mut response = Response::new(());
         *response.status_mut() = self.status();
         let headers = response.headers_mut();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+        let kind = if matches!(self, Self::Broker { .. }) {
+            "application/json"
+        } else {
+            "text/plain; charset=utf-8"
+        };
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(kind));
         let rule = match self {
             Self::Connection(denial) | Self::Request(denial) | Self::Challenge(denial) => denial.rule(),
             Self::Compressed => "credential",
+            Self::Broker { rule: Some(rule), .. } => rule,
+            Self::Frame(_) | Self::Broker { .. } => "frame",
             _ => return response,
         };
         headers.insert(MARK, HeaderValue::from_static("refused"));

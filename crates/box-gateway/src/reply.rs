@@ -10,18 +10,18 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::ext::ReasonPhrase;
 use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
 use hyper::http::response::Parts;
+use tokio::sync::mpsc;
 
 use crate::canonical;
 use crate::client::Busy;
 use crate::credentials::Redactor;
+use crate::envelope::Envelope;
 use crate::refusal::{MARK, RULE, Refusal};
 use crate::upload::Ending;
 use crate::upstream::Lease;
 
 /// A reply that must be redacted is read whole if it says that it is no longer than this.
 const MAX_WHOLE: u64 = 64 << 10;
-/// Bodies that are a series of messages, each with a flag byte and a length before it.
-const ENVELOPED: [&[u8]; 2] = [b"application/grpc", b"application/connect+"];
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ReplyError {
@@ -29,6 +29,8 @@ pub(crate) enum ReplyError {
     Aborted(#[from] hyper::Error),
     #[error("a message is compressed, so it could not be redacted")]
     Compressed,
+    #[error("a message is larger than the limit of 64 MiB")]
+    LargeMessage,
 }
 
 #[derive(Default)]
@@ -36,6 +38,7 @@ pub(crate) struct Reply {
     /// Sent before anything that is still to be relayed.
     ready: Bytes,
     relayed: Option<Box<Relayed>>,
+    piped: Option<mpsc::Receiver<Result<Bytes, ReplyError>>>,
     pub busy: Option<Busy>,
 }
 
@@ -57,7 +60,7 @@ struct Source {
 
 impl Drop for Source {
     fn drop(&mut self) {
-        let uploaded = self.upload.as_ref().is_none_or(|ending| matches!(ending.get(), Some(Ok(()))));
+        let uploaded = self.upload.as_ref().is_none_or(|ending| matches!(*ending.lock(), Some((Ok(()), _))));
         if let Some(lease) =
             self.lease.take().filter(|_| uploaded && (self.ended || self.body.is_end_stream()))
         {
@@ -108,9 +111,9 @@ pub(crate) async fn relay(
     } else if length.is_none() {
         head.headers.remove(CONTENT_LENGTH);
     }
-    let kind = head.headers.get(CONTENT_TYPE).map_or(&[][..], |kind| kind.as_bytes());
-    let enveloped = ENVELOPED.iter().any(|start| kind.starts_with(start))
-        && !kind.starts_with(b"application/grpc-web-text");
+    let envelope =
+        redactor.as_ref().and(head.headers.get(CONTENT_TYPE)).and_then(|kind| Envelope::of(kind.as_bytes()));
+    let enveloped = envelope.is_some();
     let mut ready = Bytes::new();
     if let Some(redactor) = &mut redactor {
         if length.is_some_and(|length| length <= MAX_WHOLE) && !enveloped {
@@ -127,47 +130,26 @@ pub(crate) async fn relay(
                 Relayed { source, redactor: None, envelope: None, next: Some(Ok(Frame::trailers(trailers))) };
             return Ok(Response::from_parts(
                 head,
-                Reply { ready, relayed: Some(relayed.into()), busy: None },
+                Reply { ready, relayed: Some(relayed.into()), ..Reply::default() },
             ));
         }
         redactor.keeps_length = length.is_some() || enveloped;
     }
-    let envelope = (enveloped && redactor.is_some()).then(Envelope::default);
     let relayed = Some(Relayed { source, redactor, envelope, next: None }.into());
-    Ok(Response::from_parts(head, Reply { ready, relayed, busy: None }))
+    Ok(Response::from_parts(head, Reply { ready, relayed, ..Reply::default() }))
+}
+
+impl Reply {
+    /// One that a task writes.
+    pub fn piped() -> (mpsc::Sender<Result<Bytes, ReplyError>>, Self) {
+        let (sender, receiver) = mpsc::channel(1);
+        (sender, Self { piped: Some(receiver), ..Self::default() })
+    }
 }
 
 impl From<Bytes> for Reply {
     fn from(ready: Bytes) -> Self {
         Self { ready, ..Self::default() }
-    }
-}
-
-/// Follows the messages of a body, so that the end of one is never held back.
-#[derive(Default)]
-struct Envelope {
-    /// How much of the current message's five-byte head has passed, and its length so far.
-    head: u8,
-    left: usize,
-}
-
-impl Envelope {
-    /// Whether `data` ends where a message does.
-    fn advance(&mut self, mut data: &[u8]) -> Result<bool, ReplyError> {
-        while let Some(&byte) = data.first() {
-            let taken = if self.head == 5 { self.left.min(data.len()) } else { 1 };
-            match self.head {
-                0 if byte & 1 != 0 => return Err(ReplyError::Compressed),
-                0 => self.head = 1,
-                5 => self.left -= taken,
-                _ => (self.head, self.left) = (self.head + 1, self.left << 8 | usize::from(byte)),
-            }
-            if (self.head, self.left) == (5, 0) {
-                self.head = 0;
-            }
-            data = &data[taken..];
-        }
-        Ok(self.head == 0)
     }
 }
 
@@ -213,6 +195,9 @@ impl Body for Reply {
         if !self.ready.is_empty() {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.ready)))));
         }
+        if let Some(piped) = &mut self.piped {
+            return piped.poll_recv(context).map_ok(Frame::data);
+        }
         self.relayed.as_mut().map_or(Poll::Ready(None), |relayed| relayed.poll_frame(context))
     }
 
@@ -220,13 +205,13 @@ impl Body for Reply {
         let done = |relayed: &Relayed| {
             relayed.next.is_none() && (relayed.source.ended || relayed.source.body.is_end_stream())
         };
-        self.ready.is_empty() && self.relayed.as_deref().is_none_or(done)
+        self.ready.is_empty() && self.piped.is_none() && self.relayed.as_deref().is_none_or(done)
     }
 
     fn size_hint(&self) -> SizeHint {
-        match &self.relayed {
-            None => SizeHint::with_exact(self.ready.len() as u64),
-            Some(_) => SizeHint::default(),
+        match (&self.relayed, &self.piped) {
+            (None, None) => SizeHint::with_exact(self.ready.len() as u64),
+            _ => SizeHint::default(),
         }
     }
 }

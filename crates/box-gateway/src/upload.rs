@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::pin::Pin;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use http_body_util::BodyExt;
 use hyper::HeaderMap;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::header::{CONTENT_LENGTH, HeaderValue, TRANSFER_ENCODING};
+use parking_lot::Mutex;
 use ring::digest::{Context as Digest, SHA256};
 use tokio::time::{Sleep, sleep, timeout};
 
@@ -47,8 +48,10 @@ impl From<std::io::Error> for UploadError {
     }
 }
 
-/// How an upload ended, once it has.
-pub(crate) type Ending = Arc<OnceLock<Result<(), UploadError>>>;
+type Rest = Option<(Incoming, Busy)>;
+
+/// How an upload ended, once it has, and what its client is still sending.
+pub(crate) type Ending = Arc<Mutex<Option<(Result<(), UploadError>, Rest)>>>;
 
 /// The start of a body, which can be sent more than once.
 #[derive(Clone, Default)]
@@ -63,13 +66,13 @@ struct Held {
 #[derive(Default)]
 pub(crate) struct Upload {
     held: Held,
-    rest: Option<(Incoming, Busy)>,
+    rest: Rest,
     declared: Option<u64>,
     sent: u64,
     /// What must stay permitted.
     pub ongoing: Vec<Ongoing>,
-    /// The request, if its verdict depends on a size that is not known yet.
-    pub metered: Option<Ongoing>,
+    /// The readings of the request whose verdict depends on a size that is not known yet.
+    pub metered: Vec<Ongoing>,
     /// The decision on the connection that it is being sent on.
     pub address: Option<Ongoing>,
     stall: Option<Pin<Box<Sleep>>>,
@@ -114,6 +117,35 @@ impl Upload {
             return Ok(());
         }
         Err(if self.known_bytes() > MAX_HELD { UploadError::TooLarge } else { UploadError::Stalled })
+    }
+
+    /// All of it in memory, or `None` if it is longer than `limit`.
+    pub async fn whole(&mut self, limit: u64, scratch: &Path) -> Result<Option<Bytes>, UploadError> {
+        if self.known_bytes() > limit || !self.hold(limit, STALL, scratch).await? {
+            return if self.known_bytes() > limit { Ok(None) } else { Err(UploadError::Stalled) };
+        }
+        if let Some(file) = self.held.file.take() {
+            let mut memory = Vec::from(std::mem::take(&mut self.held.memory));
+            let start = memory.len();
+            memory.resize(self.held.length as usize, 0);
+            file.read_exact_at(&mut memory[start..], 0)?;
+            self.held.memory = memory.into();
+        }
+        Ok(Some(self.held.memory.clone()))
+    }
+
+    pub fn replace(&mut self, body: Bytes) {
+        self.held = Held { length: body.len() as u64, memory: body, ..Held::default() };
+    }
+
+    /// Takes back what an upload that was cut off had left, so that it can be drained.
+    pub fn resume(&mut self, rest: Rest) {
+        (self.rest, self.sent) = (rest, 1);
+    }
+
+    /// Whether the client has been told to send, if it was waiting for that.
+    pub fn has_begun(&self) -> bool {
+        self.sent > 0 || self.held.length > 0
     }
 
     /// Of what is held.
@@ -182,7 +214,7 @@ impl Upload {
     fn release(&mut self, frame: Frame<Bytes>) -> Result<Frame<Bytes>, UploadError> {
         self.sent += frame.data_ref().map_or(0, |data| data.len() as u64);
         self.ongoing.iter_mut().chain(&mut self.address).try_for_each(Ongoing::check)?;
-        if let Some(metered) = self.metered.as_mut().filter(|_| self.sent > self.held.length) {
+        for metered in self.metered.iter_mut().filter(|_| self.sent > self.held.length) {
             metered.check_size(self.sent)?;
         }
         Ok(frame)
@@ -233,8 +265,9 @@ impl Body for Upload {
             Some(Ok(frame)) if frame.is_data() && !self.is_end_stream() => None,
             _ => Some(Ok(())),
         };
-        if let Some((ending, ended)) = self.ending.as_ref().zip(ended) {
-            let _ = ending.set(ended);
+        if let Some((ended, ending)) = ended.and_then(|ended| Some((ended, self.ending.take()?))) {
+            let rest = self.rest.take_if(|_| ended.is_err());
+            *ending.lock() = Some((ended, rest));
         }
         Poll::Ready(next)
     }

@@ -4,11 +4,15 @@ use std::io;
 
 use box_core::Ongoing;
 use bytes::Bytes;
-use hyper::HeaderMap;
-use hyper::header::UPGRADE;
+use hyper::header::{CONNECTION, HeaderValue, UPGRADE};
+use hyper::http::request::Parts;
+use hyper::{HeaderMap, Method, Response, Version};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, split};
 
 use crate::credentials::Redactor;
+use crate::forward::{Answered, Outbound};
+use crate::refusal::Refusal;
+use crate::reply::{self, Reply};
 use crate::stream::Stream;
 use crate::tunnel::{Cut, pump};
 use crate::upstream::Dialled;
@@ -25,13 +29,37 @@ pub(crate) fn is_named_in(headers: &HeaderMap) -> bool {
     headers.get(UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"))
 }
 
+pub(crate) fn name_in(headers: &mut HeaderMap) {
+    headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+    headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
+}
+
+pub(crate) fn is_handshake(head: &Parts) -> bool {
+    is_named_in(&head.headers) && head.method == Method::GET && head.version == Version::HTTP_11
+}
+
 pub(crate) struct WebSocket {
-    pub server: Dialled,
-    pub ongoing: Vec<Ongoing>,
-    pub redactor: Option<Redactor>,
+    server: Dialled,
+    ongoing: Vec<Ongoing>,
+    redactor: Option<Redactor>,
 }
 
 impl WebSocket {
+    /// Takes the server's connection over. Also returns the reply that tells the client so.
+    pub async fn open(
+        outbound: &Outbound,
+        answered: Answered,
+        mut ongoing: Vec<Ongoing>,
+    ) -> Result<(Self, Response<Reply>), Refusal> {
+        let redactor = outbound.gateway.credentials.redactor(&outbound.route.to);
+        let (mut head, body) = answered.response.into_parts();
+        let mut server = answered.lease.upgrade(Response::from_parts(head.clone(), body)).await?;
+        reply::clean(&mut head, redactor.as_ref());
+        name_in(&mut head.headers);
+        ongoing.extend(server.ongoing.take());
+        Ok((Self { server, ongoing, redactor }, Response::from_parts(head, Reply::default())))
+    }
+
     pub async fn relay(self, mut client: Stream) -> io::Result<()> {
         let Self { mut server, mut ongoing, redactor } = self;
         let ((from_client, to_client), (from_server, to_server)) =

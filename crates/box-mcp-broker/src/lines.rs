@@ -2,7 +2,8 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
-pub(crate) const MAX_MESSAGE: usize = 64 << 20;
+use box_core::mcp::MAX_MESSAGE;
+
 /// A buffer that has grown past this is given back.
 const KEPT: usize = 1 << 16;
 

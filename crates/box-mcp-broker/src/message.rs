@@ -1,46 +1,67 @@
 //! Reads as much of a JSON-RPC message as a decision needs, refusing any that has two readings.
 
-use std::fmt;
-
 use rmcp::model::{ErrorCode, RequestId};
-use serde::Deserialize;
-use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
+
+use crate::json::{Members, repeats_a_key};
 
 /// JavaScript would round a larger id, and its reply would then match no request.
 const MAX_ID: i64 = (1 << 53) - 1;
+const MAX_BATCH: usize = 1000;
 
 /// The methods that act on one thing: each with the parameter that names it, and the policy's field.
-pub(crate) const ITEM_METHODS: [(&str, &str, &str); 3] =
+const ITEM_METHODS: [(&str, &str, &str); 3] =
     [("tools/call", "name", "tool"), ("prompts/get", "name", "prompt"), ("resources/read", "uri", "uri")];
 
-#[derive(Debug, PartialEq)]
-pub(crate) enum Message {
-    /// It has no id if it is a notification.
-    Call {
-        id: Option<RequestId>,
-        method: String,
-        /// The policy's field for the tool, prompt or resource, and its value.
-        item: Option<(&'static str, String)>,
-    },
-    Cancellation(RequestId),
-    Reply(Option<RequestId>),
+/// One line or body: a message, or a batch of them.
+pub(crate) struct Frame<'a> {
+    pub is_batch: bool,
+    pub entries: Vec<Entry<'a>>,
 }
 
-#[derive(Debug, PartialEq, thiserror::Error)]
+pub(crate) struct Entry<'a> {
+    pub text: &'a str,
+    pub id: Option<RequestId>,
+    pub message: Result<Message<'a>, Unreadable>,
+}
+
+pub(crate) enum Message<'a> {
+    /// It is a notification if it has no id.
+    Call(Call<'a>),
+    /// With no result, it is an error.
+    Reply(Option<&'a RawValue>),
+}
+
+pub(crate) struct Call<'a> {
+    pub method: String,
+    /// The policy's field for the tool, prompt or resource, and its value.
+    pub item: Option<(&'static str, String)>,
+    pub params: Members<'a>,
+    pub arguments: Option<&'a RawValue>,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum Unreadable {
     #[error("it is not a JSON object")]
     NotJson,
-    #[error("batches are not implemented in this version of box")]
-    Batch,
+    #[error("a batch must have from 1 to 1,000 messages")]
+    BatchSize,
     #[error("it is larger than the limit of 64 MiB")]
     TooLong,
     #[error("it has a carriage return inside it, where some programs would split it")]
     SplitLine,
+    #[error("an object in it has the same key twice")]
+    Repeated,
     #[error("`{0}` is repeated or is spelled in another case")]
     Ambiguous(&'static str),
     #[error("`{0}` is missing or has the wrong type")]
     Invalid(&'static str),
+    #[error("its headers name another method or item than its body does")]
+    Disowned,
+    #[error("its id is in use, or 10,000 requests are unanswered")]
+    IdInUse,
+    #[error("an earlier call in this batch is under the same budget, so this one must be sent by itself")]
+    Queued,
 }
 
 impl Unreadable {
@@ -49,92 +70,82 @@ impl Unreadable {
     }
 }
 
-/// An object's members, repeats included.
-struct Members<'a>(Vec<(String, &'a RawValue)>);
-
-impl<'de> Deserialize<'de> for Members<'de> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Collect;
-        impl<'de> Visitor<'de> for Collect {
-            type Value = Members<'de>;
-
-            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("an object")
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-                std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Members)
-            }
-        }
-        deserializer.deserialize_map(Collect)
-    }
-}
-
-impl<'a> Members<'a> {
-    /// Parsers differ on which repeat wins, and Go's matches keys in any case.
-    fn get<T: Deserialize<'a>>(&self, name: &'static str) -> Result<Option<T>, Unreadable> {
-        let upper = name.to_uppercase();
-        let mut alike = self.0.iter().filter(|(key, _)| key.to_uppercase() == upper);
-        match (alike.next(), alike.next()) {
-            (None, _) => Ok(None),
-            (Some((key, value)), None) if key == name => {
-                serde_json::from_str(value.get()).map_err(|_| Unreadable::Invalid(name))
-            }
-            _ => Err(Unreadable::Ambiguous(name)),
-        }
-    }
-
-    fn required<T: Deserialize<'a>>(&self, name: &'static str) -> Result<T, Unreadable> {
-        self.get(name)?.ok_or(Unreadable::Invalid(name))
-    }
-
-    fn id(&self, name: &'static str) -> Result<Option<RequestId>, Unreadable> {
-        match self.get::<serde_json::Value>(name)? {
-            None => Ok(None),
-            Some(serde_json::Value::String(id)) => Ok(Some(RequestId::String(id.into()))),
-            Some(id) => {
-                let id = id.as_i64().filter(|id| (-MAX_ID..=MAX_ID).contains(id));
-                Ok(Some(RequestId::Number(id.ok_or(Unreadable::Invalid(name))?)))
-            }
+pub(crate) fn id(members: &Members, name: &'static str) -> Result<Option<RequestId>, Unreadable> {
+    match members.get::<serde_json::Value>(name)? {
+        None => Ok(None),
+        Some(serde_json::Value::String(id)) => Ok(Some(RequestId::String(id.into()))),
+        Some(id) => {
+            let id = id.as_i64().filter(|id| (-MAX_ID..=MAX_ID).contains(id));
+            Ok(Some(RequestId::Number(id.ok_or(Unreadable::Invalid(name))?)))
         }
     }
 }
 
-impl Message {
-    /// A failure comes with the message's id, where that much could be read.
-    pub fn parse(line: &[u8]) -> Result<Self, (Unreadable, Option<RequestId>)> {
-        let line = line.trim_ascii();
-        let members: Members = serde_json::from_slice(line).map_err(|_| {
-            let batch = line.starts_with(b"[") && serde_json::from_slice::<&RawValue>(line).is_ok();
-            (if batch { Unreadable::Batch } else { Unreadable::NotJson }, None)
-        })?;
-        let id = members.id("id").map_err(|fault| (fault, None))?;
-        let read = || {
-            if line.contains(&b'\r') {
-                return Err(Unreadable::SplitLine);
-            }
-            let Some(method) = members.get::<String>("method")? else {
-                let answers = members.0.iter().any(|(key, _)| key == "result" || key == "error");
-                return if answers {
-                    Ok(Self::Reply(id.clone()))
-                } else {
-                    Err(Unreadable::Invalid("method"))
-                };
-            };
-            let parameters = || members.required::<Members>("params");
-            if method == "notifications/cancelled"
-                && id.is_none()
-                && let Some(cancelled) = parameters()?.id("requestId")?
-            {
-                return Ok(Self::Cancellation(cancelled));
-            }
-            let item = ITEM_METHODS.iter().find(|(own, ..)| *own == method);
-            let item = item
-                .map(|(_, parameter, field)| Ok((*field, parameters()?.required(parameter)?)))
-                .transpose()?;
-            Ok(Self::Call { id: id.clone(), method, item })
+impl<'a> Frame<'a> {
+    pub fn unreadable(fault: Unreadable) -> Self {
+        Self { is_batch: false, entries: vec![Entry { text: "", id: None, message: Err(fault) }] }
+    }
+
+    /// `is_line` says that its reader ends a message at a line's end.
+    pub fn parse(bytes: &'a [u8], is_line: bool) -> Self {
+        let Ok(text) = str::from_utf8(bytes.trim_ascii()) else {
+            return Self::unreadable(Unreadable::NotJson);
         };
-        read().map_err(|fault| (fault, id))
+        let split = is_line && memchr::memchr(b'\r', text.as_bytes()).is_some();
+        if !text.starts_with('[') {
+            return Self { is_batch: false, entries: vec![Entry::parse(text, split)] };
+        }
+        match serde_json::from_str::<Vec<&RawValue>>(text) {
+            Ok(items) if (1..=MAX_BATCH).contains(&items.len()) => Self {
+                is_batch: true,
+                entries: items.iter().map(|item| Entry::parse(item.get(), split)).collect(),
+            },
+            Ok(_) => Self::unreadable(Unreadable::BatchSize),
+            Err(_) => Self::unreadable(Unreadable::NotJson),
+        }
+    }
+
+    pub fn calls(&self) -> impl Iterator<Item = (&Option<RequestId>, &Call<'a>)> {
+        self.entries.iter().filter_map(|entry| match &entry.message {
+            Ok(Message::Call(call)) => Some((&entry.id, call)),
+            _ => None,
+        })
+    }
+}
+
+impl<'a> Entry<'a> {
+    fn parse(text: &'a str, split: bool) -> Self {
+        let members = serde_json::from_str::<Members>(text).map_err(|_| Unreadable::NotJson);
+        let (members, id) = match members.and_then(|members| Ok((id(&members, "id")?, members))) {
+            Ok((id, members)) => (members, id),
+            Err(fault) => return Self { text, id: None, message: Err(fault) },
+        };
+        let read = || {
+            if split {
+                return Err(Unreadable::SplitLine);
+            } else if repeats_a_key(text) {
+                return Err(Unreadable::Repeated);
+            }
+            let (result, error) = (members.raw("result")?, members.raw("error")?);
+            let Some(method) = members.get::<String>("method")? else {
+                return result.or(error).map(|_| Message::Reply(result)).ok_or(Unreadable::Invalid("method"));
+            };
+            if result.or(error).is_some() {
+                return Err(Unreadable::Ambiguous("method"));
+            }
+            let params = Members::of(members.raw("params")?)?;
+            let item = ITEM_METHODS.iter().find(|(own, ..)| *own == method);
+            let item =
+                item.map(|(_, parameter, field)| Ok((*field, params.required(parameter)?))).transpose()?;
+            Ok(Message::Call(Call { method, item, arguments: params.get("arguments")?, params }))
+        };
+        Self { text, id, message: read() }
+    }
+}
+
+impl Call<'_> {
+    pub fn tool(&self) -> Option<&str> {
+        self.item.as_ref().filter(|(field, _)| *field == "tool").map(|(_, name)| name.as_str())
     }
 }
 
@@ -146,19 +157,20 @@ mod tests {
     fn escapes_are_read_as_the_server_will_read_them() {
         let line =
             br#"{"id":"a","me\u0074hod":"tools\/call","params":{"name":"\u0073end","arguments":{"name":1}}}"#;
-        let expected = Message::Call {
-            id: Some(RequestId::String("a".into())),
-            method: "tools/call".into(),
-            item: Some(("tool", "send".into())),
-        };
-        assert_eq!(Message::parse(line), Ok(expected));
+        let frame = Frame::parse(line, true);
+        let (id, call) = frame.calls().next().unwrap();
+        assert_eq!(
+            (id, &*call.method, call.tool()),
+            (&Some(RequestId::String("a".into())), "tools/call", Some("send"))
+        );
     }
 
     #[test]
     fn a_message_with_two_readings_is_refused() {
         for (line, fault) in [
-            (r#"{"id":1,"method":"ping","method":"tools/call"}"#, Unreadable::Ambiguous("method")),
+            (r#"{"id":1,"method":"ping","method":"tools/call"}"#, Unreadable::Repeated),
             (r#"{"id":1,"result":{},"Method":"tools/call"}"#, Unreadable::Ambiguous("method")),
+            (r#"{"id":1,"result":{},"method":"ping"}"#, Unreadable::Ambiguous("method")),
             (
                 r#"{"id":1,"method":"tools/call","params":{"name":"a","NAME":"b"}}"#,
                 Unreadable::Ambiguous("name"),
@@ -172,9 +184,11 @@ mod tests {
             (r#"{"id":9007199254740993,"method":"ping"}"#, Unreadable::Invalid("id")),
             ("{\"id\":1,\"method\":\"ping\",\"x\":\r{\"method\":\"tools/call\"}\r}", Unreadable::SplitLine),
             (r#"{"id":1,"method":"ping"}{"id":2,"method":"tools/call"}"#, Unreadable::NotJson),
-            (r#"[{"id":1,"method":"tools/call"}]"#, Unreadable::Batch),
+            (r#"[[{"id":1,"method":"tools/call"}]]"#, Unreadable::NotJson),
+            ("[]", Unreadable::BatchSize),
         ] {
-            assert_eq!(Message::parse(line.as_bytes()).map_err(|(fault, _)| fault), Err(fault), "{line}");
+            let frame = Frame::parse(line.as_bytes(), true);
+            assert_eq!(frame.entries[0].message.as_ref().err(), Some(&fault), "{line}");
         }
     }
 }

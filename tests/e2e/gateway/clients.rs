@@ -18,7 +18,7 @@ fn with_tools(project: &Project, script: &str) -> Ran {
     let [python, modules, rust] =
         [&python::ENVIRONMENT, &npm::MODULES, &TOOLCHAIN].map(|path| path.to_str().unwrap());
     let script =
-        format!("set -e; PATH={python}/bin:{modules}/.bin:{modules}/.node:{rust}/bin:$PATH; {script}");
+        format!("set -e; PATH={python}/bin:{modules}/.bin:{modules}/.node/bin:{rust}/bin:$PATH; {script}");
     let grants = ["--read", python, "--read", modules, "--read", rust];
     project.run(&[&["exec", "--config", "box.toml"], &grants[..], &["--", "bash", "-c", &script]].concat())
 }
@@ -59,7 +59,7 @@ fn each_runtime_verifies_an_intercepted_host_and_a_passthrough_one() {
 }
 
 /// The public hosts, served from `~/registries` and `~/git`, behind a proxy so that they keep their names and port.
-fn public_hosts(config: &str) -> (Project, Mock, RawServer) {
+pub fn public_hosts(config: &str) -> (Project, Mock, RawServer) {
     let project = networked(config, "");
     let home = project.home.clone();
     let origin = Mock::new(move |request| {

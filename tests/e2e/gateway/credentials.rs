@@ -206,7 +206,9 @@ fn a_long_reply_keeps_its_length_and_trailers_are_redacted() {
         Response::new(body.boxed())
     });
     let (project, url) = (with_route(&api, ""), api.url("api.test"));
-    let long = curl(&project, &format!("{url}/long"));
+    let long = curl(&project, &format!("-r 0-300005 {url}/long"));
+    // In pieces, a secret could not be recognised.
+    assert_eq!(api.seen()[0].header("range"), "");
     assert_has(&long, &format!("content-length: {}", 300_001 + TOKEN.len()));
     assert!(long.ends_with(&format!("x{:*<1$}.", "[REDACTED]", TOKEN.len())));
     assert_has(&curl(&project, &format!("-D - {url}/trailers")), "x-late: [REDACTED]");

@@ -1,6 +1,6 @@
 //! The resolver and the HTTP gateway.
 
-mod clients;
+pub mod clients;
 mod credentials;
 mod limits;
 mod protocols;
@@ -232,9 +232,13 @@ fn a_forbid_holds_for_each_common_reading_of_a_request() {
     let rule = forbid("http:request", r#"input.method == "DELETE" || input.path == "/admin/users""#);
     let (api, project) = (Mock::ok(), networked(NETWORK, &rule));
     let url = api.url("api.test");
-    for request in
-        ["/%61dmin/users", "/x/../admin/users", "//admin//users", "/x -H 'X-HTTP-Method-Override: delete'"]
-    {
+    for request in [
+        "/%61dmin/users",
+        "/x/../admin/users",
+        "//admin//users",
+        "/admin%2Fusers",
+        "/x -H 'X-HTTP-Method-Override: delete'",
+    ] {
         assert_has(&curl(&project, &format!("--path-as-is {url}{request}")), "x-box-rule: no");
     }
     assert_has(&curl(&project, &format!("{url}/x/..%2Fadmin/users")), "HTTP/2 400");
@@ -255,7 +259,11 @@ fn a_pooled_connection_to_the_hosts_loopback_serves_only_what_is_named() {
 
 #[test]
 fn an_http2_connection_and_its_uploads_obey_history() {
-    let on_request = NO_EGRESS.replace(r#"Box::Action::"net:connect", "#, "");
+    let on_request = NO_EGRESS.replace(r#"Box::Action::"net:connect", "#, "").replace(
+        "unless {",
+        // A block that the upload's own response could match.
+        r#"unless temporal { formerly within 1h Box::Action::"http:request"::response{ output.status: 299 } } unless {"#,
+    );
     for (file, arrives) in [("public.txt", true), ("customer-data/list.csv", false)] {
         let (api, project) = (Mock::ok(), labelled(&on_request));
         let url = api.url("api.test");
@@ -271,4 +279,24 @@ fn an_http2_connection_and_its_uploads_obey_history() {
         let seen = api.seen();
         assert_eq!((seen[0].http2, seen[0].body.len() > 6, seen.len() == 2), (true, arrives, arrives));
     }
+}
+
+#[test]
+fn no_other_spelling_avoids_a_rule_on_size_a_pair_of_tests_or_a_budget() {
+    let budget = r#"forbid (principal, action == Box::Action::"http:request", resource)
+        when temporal { count_within(1h, Box::Action::"http:request"::response{ input.path: "/post" }) >= 9 };"#;
+    let rule = forbid(
+        "http:request",
+        r#"input.path == "/up" && (input.body_bytes > 100 || input.method == "DELETE")"#,
+    );
+    let (api, project) = (Mock::ok(), networked(NETWORK, &(rule + budget)));
+    let url = api.url("api.test");
+    let upload =
+        |bytes| project.sh(&format!("head -c {bytes} /dev/zero | curl -s -T - {url}//up")).succeeds();
+    assert_has(&upload(101), "[policy: no]");
+    assert_has(&curl(&project, &format!("-X POST -H 'X-HTTP-Method: DELETE' {url}//up")), "[policy: no]");
+    assert_has(&curl(&project, &format!("{url}//post")), "a history rule would miss it");
+    assert_eq!(api.connections(), 0);
+    assert_eq!(upload(100), "ok\n");
+    assert_has(&curl(&project, &format!("{url}/post")), "ok\n");
 }

@@ -10,7 +10,7 @@ use super::{TOKEN, client, curl, forbid, networked, server};
 use crate::history::{CUSTOMER_LABEL, NO_EGRESS};
 use crate::support::mock::{Mock, NETWORK, RUNTIME, reply};
 use crate::support::raw::RawServer;
-use crate::support::{assert_has, eventually};
+use crate::support::{Running, assert_has, eventually, npm};
 
 #[test]
 fn a_connection_is_kept_alive_on_both_sides() {
@@ -267,4 +267,31 @@ fn only_a_websocket_can_take_a_connection_over() {
         assert_has(&curl(&project, &request), "switches to a protocol that was not asked for");
         assert_eq!(origin.heard().contains(protocol), protocol == "websocket");
     }
+}
+
+#[test]
+fn a_permit_for_websockets_is_none_for_requests() {
+    let permit = r#"permit (principal, action in [Box::Action::"net:connect", Box::Action::"websocket:connect"], resource);"#;
+    let (api, project) = (Mock::ok(), networked("[network]\nallow_private = [\"api.test\"]\n", permit));
+    let upgrade = |method| {
+        curl(&project, &format!("--http1.1 -X {method} -H 'Upgrade: websocket' {}", api.url("api.test")))
+    };
+    assert_has(&upgrade("DELETE"), "[default-deny]");
+    assert_eq!(api.connections(), 0);
+    assert_has(&upgrade("GET"), "only a WebSocket is permitted here");
+}
+
+#[test]
+fn a_server_that_takes_one_stream_at_a_time_gets_another_connection() {
+    let server = "const pem = require('fs').readFileSync('../mock.pem');
+        const server = require('http2').createSecureServer({key: pem, cert: pem, settings: {maxConcurrentStreams: 1}},
+            (request, reply) => request.url == '/held' ? reply.write('open\\n') : reply.end('ok\\n'));
+        server.listen(0, '127.0.0.1', () => console.log(`${server.address().port}`));";
+    let project = networked(NETWORK, "");
+    let mut server = Running::new(project.command(npm::node().to_str().unwrap()).args(["-e", server]));
+    let url = format!("https://api.test:{}", server.line());
+    assert_eq!(
+        project.sh(&format!("{{ read _; curl -s -m 30 {url}; }} < <(curl -sN {url}/held)")).succeeds(),
+        "ok\n"
+    );
 }

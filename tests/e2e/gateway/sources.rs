@@ -74,9 +74,15 @@ fn a_source_that_a_sandbox_could_change_is_a_load_error() {
         project.script(&format!("{directory}/mint"), &format!("#!/bin/sh\necho {TOKEN}\n"));
     }
     project.outside("ln -s ~/outside/token link; ln -s ~/project/mint ~/outside/link").succeeds();
-    for reference in
-        ["file://token", "file://link", "cmd://./mint", "cmd://sh ./mint", "cmd://~/outside/link"]
-    {
+    for reference in [
+        "file://token",
+        "file://link",
+        "cmd://./mint",
+        "cmd://sh ./mint",
+        "cmd://~/outside/link",
+        "cmd://sh -c 'true;sh ~/project/mint'",
+        "cmd://sh -c '. ${HOME}/project/mint'",
+    ] {
         project.configure(&route(&api, reference), "");
         project.sh("true").fails("is where a sandbox can change it").exits(125);
     }
@@ -187,6 +193,12 @@ fn aws_keys_come_from_the_environment_a_process_or_the_command_line() {
     }
     configure("");
     assert_has(&curl(&project, &api.url("api.test")), "its service and region are unknown");
+    let long = format!(
+        "-H 'Authorization: AWS4-HMAC-SHA256 Credential=a/b/c/d/e' {}/?a={}",
+        api.url("api.test"),
+        ",".repeat(25_000)
+    );
+    assert_has(&curl(&project, &long), "its target is over 16 KiB");
     configure("absent");
     project.sh("true").fails("there is no AWS profile `absent`").exits(125);
 }

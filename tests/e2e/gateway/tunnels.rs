@@ -119,6 +119,7 @@ fn http_cannot_be_disguised_as_another_protocol() {
         (r"printf '\r\n' >&3; sleep 0.5", "no"),
         ("echo junk >&3; sleep 0.5", "tunnel"),
         ("echo 'junk!' >&3; sleep 0.5", "tunnel"),
+        (r"printf 'GET ftp://api.test/HTTP\r\n' >&3; sleep 0.5", "tunnel"),
         (r"printf 'junk\nPOST /y HT' >&3; sleep 0.5; printf 'TP/1.1\r\n\r\n' >&3", "tunnel"),
     ] {
         let answer = talk(&project, server.port, &format!("trap '' PIPE; {disguise}; {request}"));

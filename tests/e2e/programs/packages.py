@@ -59,3 +59,31 @@ version = "proxy.golang.org/example.com/demo/@v/v1.0.0"
 serve(version + ".info", json.dumps({"Version": "v1.0.0"}))
 serve(version + ".mod", "module example.com/demo\n")
 serve(version + ".zip", zipped({"example.com/demo@v1.0.0/demo.go": "package demo\n"}))
+
+# Servers that say what their installation could see, and then run the shell commands that they are sent.
+probe = "cat $HOME/project/granted; echo ${API_TOKEN:-no} secret"
+script = """#!/usr/bin/env node
+require('readline').createInterface({input: process.stdin}).on('line', line => {
+  const {id, params} = JSON.parse(line), run = `cd ${__dirname}; (${params.run}) 2>&1; echo ${process.argv.slice(2)}`;
+  console.log(JSON.stringify({id, result: require('child_process').execSync(run).toString()}));
+});"""
+manifest = {"name": "@scope/server", "version": "1.0.0", "bin": {"serve": "main.js"}}
+manifest["scripts"] = {"postinstall": f"({probe}) > seen 2>&1"}
+url = "registry.npmjs.org/@scope/server/-/server-1.0.0.tgz"
+serve(url, tar({"package/package.json": json.dumps(manifest), "package/main.js": script}))
+versions = {"1.0.0": {**manifest, "dist": {"tarball": f"https://{url}"}}}
+serve("registry.npmjs.org/@scope%2Fserver", json.dumps({**manifest, "dist-tags": {"latest": "1.0.0"}, "versions": versions}))
+
+url, info = "files.pythonhosted.org/server-1.0-py3-none-any.whl", "server-1.0.dist-info/"
+wheel = {
+    "server.py": """import json, subprocess, sys
+def main():
+    for call in map(json.loads, sys.stdin):
+        print(json.dumps({"id": call["id"], "result": subprocess.getoutput(call["params"]["run"]) + sys.argv[1]}), flush=True)
+""",
+    info + "METADATA": "Metadata-Version: 2.1\nName: server\nVersion: 1.0\n",
+    info + "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    info + "entry_points.txt": "[console_scripts]\nserver = server:main\n",
+}
+serve(url, zipped({**wheel, info + "RECORD": "".join(f"{name},,\n" for name in [*wheel, info + "RECORD"])}))
+serve("pypi.org/simple/server/", f'<!DOCTYPE html><a href="https://{url}">server-1.0-py3-none-any.whl</a>')

@@ -1,4 +1,4 @@
-//! The real agent, MCP server and npm, at the versions in tests/npm/package-lock.json.
+//! Real agents, MCP servers and npm, at the versions in tests/npm/package-lock.json.
 
 use std::path::PathBuf;
 use std::sync::LazyLock;
@@ -8,12 +8,33 @@ use super::install;
 const MANIFEST: &str = include_str!("../../npm/package.json");
 const LOCK: &str = include_str!("../../npm/package-lock.json");
 
+/// Puts Node 22 or later in `node_modules/.node`: the system's if it is that new, or else conda-forge's.
+pub const NODE: &str = r#"if (($(node -p 'parseInt(process.versions.node)') >= 22)); then
+    install -D "$(node -p process.execPath)" node_modules/.node/bin/node
+else
+    micromamba create -qy -p "$PWD/node_modules/.node" -c conda-forge nodejs=22 || { echo "Install Node 22, or micromamba" >&2; false; }
+fi"#;
+
 /// `node_modules`, installed at first use.
 pub static MODULES: LazyLock<PathBuf> = LazyLock::new(|| {
-    let script = "npm ci --ignore-scripts --no-audit --no-fund && mkdir -p node_modules/.node && \
-                  cp \"$(node -p process.execPath)\" node_modules/.node/node";
-    install("npm", &[("package.json", MANIFEST), ("package-lock.json", LOCK)], script).join("node_modules")
+    let script = format!("npm ci --ignore-scripts --no-audit --no-fund && {NODE}");
+    install("npm", &[("package.json", MANIFEST), ("package-lock.json", LOCK)], &script).join("node_modules")
 });
+
+pub fn node() -> PathBuf {
+    MODULES.join(".node/bin/node")
+}
+
+pub fn codex() -> PathBuf {
+    let (package, target) =
+        if cfg!(target_arch = "aarch64") { ("arm64", "aarch64") } else { ("x64", "x86_64") };
+    MODULES.join(format!("@openai/codex-linux-{package}/vendor/{target}-unknown-linux-musl/bin/codex"))
+}
+
+/// A PATH with the packages' programs.
+pub fn path() -> String {
+    format!("{0}/.bin:{0}/.node/bin:/usr/bin", MODULES.display())
+}
 
 pub fn claude() -> PathBuf {
     let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "x64" };
@@ -22,14 +43,14 @@ pub fn claude() -> PathBuf {
 
 /// An `[mcp.files]` table for `server-filesystem`, serving `~/documents`.
 pub fn filesystem_server(home: &std::path::Path) -> String {
-    let (modules, home) = (MODULES.display(), home.display());
+    let (modules, home, path) = (MODULES.display(), home.display(), path());
     format!(
         r#"
         [mcp.files]
         type = "stdio"
         command = ["mcp-server-filesystem", "{home}/documents"]
         workspace = "~/documents"
-        env.PATH = "{modules}/.bin:{modules}/.node:/usr/bin"
+        env.PATH = "{path}"
         filesystem.read = ["{modules}", "~/documents"]
         "#
     )

@@ -57,7 +57,8 @@ pub fn run(
 }
 
 pub fn start(job: Job, quiet: bool) -> Start {
-    let foreground = !matches!(job, Job::Server(_)) && terminal::is_interactive();
+    let foreground =
+        !matches!(job, Job::Server(_) | Job::AdHocServer | Job::Schema(_)) && terminal::is_interactive();
     Start { job, inheritance: Inheritance::current(), foreground, quiet }
 }
 

@@ -73,5 +73,7 @@ pub(super) fn compose(
     if let Some(path) = env.get_mut("PATH") {
         *path = [own.join(init::ALIASES).as_os_str(), path].join(":".as_ref());
     }
-    env.into_iter().map(|(name, value)| (name, credentials.conceal(value))).collect()
+    env.values_mut().for_each(|value| *value = credentials.conceal(std::mem::take(value)));
+    env.extend(task.secrets.iter().map(|(name, value)| (name.clone(), value.into())));
+    env.into_iter().collect()
 }

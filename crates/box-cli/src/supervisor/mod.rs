@@ -3,9 +3,12 @@
 //! The first client starts it, and it ends with the last.
 
 mod environment;
+mod package;
 mod publish;
 mod run;
+mod schema;
 mod server;
+mod streams;
 mod tables;
 mod workload;
 

@@ -44,14 +44,21 @@ impl Run<'_> {
         let words: Vec<OsString> = match &start.job {
             Job::Agent(args) => agent.command.iter().map(Into::into).chain(args.iter().cloned()).collect(),
             Job::Command(command) => command.clone(),
-            Job::Server(_) | Job::Alias { .. } => {
+            Job::Schema(directory) => return self.write_schemas(directory, start, &streams, client),
+            Job::Server(_) | Job::AdHocServer | Job::Alias { .. } => {
                 let task = tables::task_for(&self.config, &start.job)?.ok_or(Error::NoCommand)?;
                 return self.start_table(starting, task, start, streams, client);
             }
         };
         let aliases = tables::aliases(&self.config);
-        let task =
-            Task { role: Role::Agent, process: agent, words, cwd: self.config.workspace.clone(), aliases };
+        let task = Task {
+            role: Role::Agent,
+            process: agent,
+            words,
+            cwd: self.config.workspace.clone(),
+            aliases,
+            secrets: Vec::new(),
+        };
         let mut ports = self.publish(client)?;
         let workload = self.launch(starting, task, start, streams)?;
         ports.serve(workload.sandbox())?;
@@ -108,7 +115,7 @@ impl Run<'_> {
         client: &Channel,
     ) -> Result<Event, Error> {
         match task.role.clone() {
-            Role::Server(name) => self.serve_mcp(starting, &name, task, start, streams, client),
+            Role::Server(name) => self.serve_mcp(starting, &name, start, streams, client),
             _ => self.launch(starting, task, start, streams)?.attend(client, drop),
         }
     }

@@ -1,121 +1,123 @@
 //! An MCP server in its own sandbox, with the broker between it and its client's streams.
 
-use std::io::{self, PipeReader, Read, Write};
+use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, OwnedFd};
 
+use box_mcp_broker::{Pins, Server, Transport};
 use box_sandbox::{Channel, Starting};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::Mutex;
 
 use super::run::Run;
-use super::thread;
-use super::workload::Task;
+use super::streams::{Borrowed, Impatient};
+use super::workload::Workload;
+use super::{tables, thread};
 use crate::error::{During, Error};
 use crate::protocol::{Event, Start};
 
-/// A client's stream, which may or may not block, and on which no wait outlasts `cancel`'s writer.
-struct Borrowed<'a> {
-    stream: OwnedFd,
-    cancel: &'a PipeReader,
+pub(super) fn pipe() -> Result<(PipeReader, PipeWriter), Error> {
+    io::pipe().during("cannot create a pipe")
 }
 
-impl Borrowed<'_> {
-    fn when_ready(
-        &self,
-        readiness: PollFlags,
-        mut act: impl FnMut() -> nix::Result<usize>,
-    ) -> io::Result<usize> {
-        loop {
-            let mut sources = [
-                PollFd::new(self.stream.as_fd(), readiness),
-                PollFd::new(self.cancel.as_fd(), PollFlags::POLLIN),
-            ];
-            let acted = poll(&mut sources, PollTimeout::NONE).and_then(|_| match sources[1].any() {
-                Some(false) => act(),
-                _ => Err(Errno::ECANCELED),
-            });
-            if !matches!(acted, Err(Errno::EINTR | Errno::EAGAIN)) {
-                return Ok(acted?);
-            }
-        }
-    }
+/// Runs `work` while what is written to its argument is copied to the client's standard error. A sandbox
+/// never holds that stream itself, since it may be a terminal.
+pub(super) fn with_errors<T>(
+    stderr: &OwnedFd,
+    client: &Channel,
+    work: impl FnOnce(PipeWriter) -> Result<T, Error>,
+) -> Result<T, Error> {
+    let ((mut errors, error_output), (cancel, give_up), (copied, copying)) = (pipe()?, pipe()?, pipe()?);
+    let mut stderr = Borrowed { stream: stderr.try_clone().during("cannot copy a stream")?, cancel: &cancel };
+    std::thread::scope(|scope| {
+        let copy = move || {
+            // A server must not block on a client that has closed its standard error.
+            let _ = io::copy(&mut errors, &mut stderr).or_else(|_| io::copy(&mut errors, &mut io::sink()));
+            drop(copying);
+        };
+        thread().spawn_scoped(scope, copy).during("cannot start a thread")?;
+        let result = work(error_output);
+        linger(&copied, client);
+        drop(give_up);
+        result
+    })
 }
 
-impl Read for Borrowed<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.when_ready(PollFlags::POLLIN, || nix::unistd::read(&self.stream, buffer))
-    }
-}
-
-impl Write for Borrowed<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        // A ready pipe takes this much without blocking.
-        let part = &bytes[..bytes.len().min(nix::libc::PIPE_BUF)];
-        self.when_ready(PollFlags::POLLOUT, || nix::unistd::write(&self.stream, part))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+/// A server's last words are delivered for as long as the client is there to read them.
+fn linger(delivered: &PipeReader, client: &Channel) {
+    let mut sources = [delivered.as_fd(), client.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+    while poll(&mut sources, PollTimeout::NONE) == Err(Errno::EINTR) {}
 }
 
 impl Run<'_> {
-    /// The server never holds the client's streams, not even standard error, which may be a terminal.
+    /// Fetches its package if need be, and starts it. Also returns its output and its input.
+    pub(super) fn start_server(
+        &self,
+        starting: Starting,
+        name: &String,
+        start: &Start,
+        errors: &PipeWriter,
+        client: &Channel,
+    ) -> Result<(Workload, PipeReader, PipeWriter), Error> {
+        let server = &self.config.mcp[name];
+        let process = self.with_package(name, server, start, errors, client)?;
+        let mut task = tables::server(&self.config, (name, &process));
+        for (variable, source, place) in &server.secrets {
+            let secret = self.secrets.reveal(source, place)?;
+            self.records.conceal(&secret);
+            let reference = format!("${{{variable}}}");
+            for word in task.words.iter_mut().skip(1) {
+                *word = word.to_string_lossy().replace(&reference, &secret).into();
+            }
+            task.secrets.push((variable.clone(), secret));
+        }
+        let ((input, to_server), (from_server, output)) = (pipe()?, pipe()?);
+        let errors = errors.try_clone().during("cannot create a pipe")?;
+        Ok((
+            self.launch(starting, task, start, [input.into(), output.into(), errors.into()])?,
+            from_server,
+            to_server,
+        ))
+    }
+
     pub(super) fn serve_mcp(
         &self,
         starting: Starting,
-        name: &str,
-        task: Task,
+        name: &String,
         start: &Start,
-        streams: [OwnedFd; 3],
+        [stdin, stdout, stderr]: [OwnedFd; 3],
         client: &Channel,
     ) -> Result<Event, Error> {
-        let pipe = || io::pipe().during("cannot create a pipe");
-        let ((input, to_server), (from_server, output), (mut errors, error_output)) =
-            (pipe()?, pipe()?, pipe()?);
-        let ((reading, stop_reading), (writing, stop_writing)) = (pipe()?, pipe()?);
-        let workload =
-            self.launch(starting, task, start, [input.into(), output.into(), error_output.into()])?;
+        with_errors(&stderr, client, |errors| {
+            let (workload, from_server, to_server) =
+                self.start_server(starting, name, start, &errors, client)?;
+            let table = &self.config.mcp[name];
+            let to_server = Impatient::new(to_server, table.timeout).during("cannot create a pipe")?;
+            let pins = Pins::new(&self.supervisor.box_dir.pins(), &table.process.qualify(name));
+            let errors = Mutex::new(errors);
+            let server = Server::new(workload.actor.clone(), name, Transport::Stdio, table.timeout, pins)
+                .notifying(move |text| {
+                    drop(errors.lock().write_all(format!("box: notice: {text}\n").as_bytes()))
+                });
+            let server = if table.ad_hoc { server.permitted() } else { server };
 
-        let [stdin, stdout, stderr] = streams;
-        let from_client = Borrowed { stream: stdin, cancel: &reading };
-        let [to_client, mut client_errors] =
-            [stdout, stderr].map(|stream| Borrowed { stream, cancel: &writing });
-        let (relayed, relaying) = pipe()?;
-        let also_relaying = relaying.try_clone().during("cannot create a pipe")?;
-        std::thread::scope(|scope| {
-            let actor = &workload.actor;
-            let broker = thread().spawn_scoped(scope, move || {
-                box_mcp_broker::relay(
-                    actor,
-                    name,
-                    (from_client, to_client),
-                    (from_server, to_server),
-                    || drop(stop_reading),
-                );
-                drop(relaying);
-            });
-            let copier = thread().spawn_scoped(scope, move || {
-                // A server must not block on a client that has closed its standard error.
-                let _ = io::copy(&mut errors, &mut client_errors)
-                    .or_else(|_| io::copy(&mut errors, &mut io::sink()));
-                drop(also_relaying);
-            });
-            if let Err(error) = broker.and(copier) {
-                workload.kill();
-                return Err(error).during("cannot start the broker");
-            }
-            let ended = workload.attend(client, drop);
-            // The server's last words are delivered for as long as the client is there to read them.
-            if !matches!(ended, Err(Error::RunEnded)) {
-                let mut sources = [
-                    PollFd::new(relayed.as_fd(), PollFlags::POLLIN),
-                    PollFd::new(client.as_fd(), PollFlags::POLLIN),
-                ];
-                while poll(&mut sources, PollTimeout::NONE) == Err(Errno::EINTR) {}
-            }
-            drop(stop_writing);
-            ended
+            let ((reading, stop_reading), (writing, stop_writing), (relayed, relaying)) =
+                (pipe()?, pipe()?, pipe()?);
+            let streams =
+                (Borrowed { stream: stdin, cancel: &reading }, Borrowed { stream: stdout, cancel: &writing });
+            std::thread::scope(|scope| {
+                let relay = move || {
+                    box_mcp_broker::relay(server, streams, (from_server, to_server), || drop(stop_reading));
+                    drop(relaying);
+                };
+                thread().spawn_scoped(scope, relay).during("cannot start the broker")?;
+                let ended = workload.attend(client, drop);
+                if !matches!(ended, Err(Error::RunEnded)) {
+                    linger(&relayed, client);
+                }
+                drop(stop_writing);
+                ended
+            })
         })
     }
 }

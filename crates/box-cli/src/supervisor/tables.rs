@@ -16,8 +16,13 @@ fn alias_of(table: &Process) -> Option<&str> {
 
 /// The names under which the agent finds the tables' programs on its PATH.
 pub(super) fn aliases(config: &Config) -> Vec<String> {
-    let mut aliases: Vec<_> =
-        config.tools.values().chain(config.mcp.values()).filter_map(alias_of).map(String::from).collect();
+    let mut aliases: Vec<_> = config
+        .tools
+        .values()
+        .chain(config.mcp.values().map(|server| &server.process))
+        .filter_map(alias_of)
+        .map(String::from)
+        .collect();
     aliases.sort();
     aliases.dedup();
     aliases
@@ -26,16 +31,21 @@ pub(super) fn aliases(config: &Config) -> Vec<String> {
 /// `None` for an alias that shadows a program with other uses, when this is one of those.
 pub(super) fn task_for<'a>(config: &'a Config, job: &Job) -> Result<Option<Task<'a>>, Error> {
     let unknown = |name: String| Error::NoServer { name, known: config.mcp.keys().cloned().collect() };
+    let tables = || config.mcp.iter().map(|(name, server)| (name, &server.process));
     let (program, args, cwd) = match job {
+        Job::Server(name) if config.remotes.iter().any(|remote| remote.name == *name) => {
+            return Err(Error::NotStdio(name.clone()));
+        }
         Job::Server(name) => {
-            return config
-                .mcp
-                .get_key_value(name)
-                .map(|table| Some(server(config, table)))
-                .ok_or_else(|| unknown(name.clone()));
+            let table = tables().find(|(own, _)| *own == name).ok_or_else(|| unknown(name.clone()))?;
+            return Ok(Some(server(config, table)));
+        }
+        Job::AdHocServer => {
+            let table = config.mcp.iter().find(|(_, server)| server.ad_hoc).ok_or(Error::Inside)?;
+            return Ok(Some(server(config, (table.0, &table.1.process))));
         }
         Job::Alias { program, args, cwd } => (program, args, cwd),
-        Job::Agent(_) | Job::Command(_) => return Err(Error::Inside),
+        Job::Agent(_) | Job::Command(_) | Job::Schema(_) => return Err(Error::Inside),
     };
     let named = |(_, table): &(&String, &Process)| {
         alias_of(table).is_some_and(|alias| program == Path::new(alias))
@@ -45,7 +55,7 @@ pub(super) fn task_for<'a>(config: &'a Config, job: &Job) -> Result<Option<Task<
     let leads =
         |table: &Process| table.command[1..].iter().map(OsStr::new).eq(args.iter().take(fixed(table)));
     let (servers, tools): (Vec<_>, Vec<_>) =
-        (config.mcp.iter().filter(named).collect(), config.tools.iter().filter(named).collect());
+        (tables().filter(named).collect(), config.tools.iter().filter(named).collect());
     if let Some(table) = servers.iter().find(|(_, table)| leads(table) && fixed(table) == args.len()) {
         return Ok(Some(server(config, *table)));
     }
@@ -64,13 +74,14 @@ pub(super) fn task_for<'a>(config: &'a Config, job: &Job) -> Result<Option<Task<
     }
 }
 
-fn server<'a>(config: &Config, (name, process): (&String, &'a Process)) -> Task<'a> {
+pub(super) fn server<'a>(config: &Config, (name, process): (&String, &'a Process)) -> Task<'a> {
     Task {
         role: Role::Server(name.clone()),
         process,
         words: process.command.iter().map(Into::into).collect(),
         cwd: process.workspace.as_ref().unwrap_or(&config.workspace).clone(),
         aliases: Vec::new(),
+        secrets: Vec::new(),
     }
 }
 
@@ -90,5 +101,12 @@ fn tool<'a>(
         None => &config.workspace,
     };
     let words = process.command.iter().take(1).map(Into::into).chain(args.iter().cloned()).collect();
-    Ok(Task { role: Role::Tool(name.clone()), process, words, cwd: cwd.to_owned(), aliases: Vec::new() })
+    Ok(Task {
+        role: Role::Tool(name.clone()),
+        process,
+        words,
+        cwd: cwd.to_owned(),
+        aliases: Vec::new(),
+        secrets: Vec::new(),
+    })
 }

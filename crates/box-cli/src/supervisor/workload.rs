@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use box_core::Actor;
-use box_core::config::{Process, Role, search};
+use box_core::config::{Process, Remote, Role, search};
 use box_core::files::FileRules;
 use box_core::launch::is_general_purpose;
 use box_core::paths::{BOX_MOUNT, Traced};
-use box_gateway::Gateway;
+use box_gateway::{Credentials, Gateway};
+use box_mcp_broker::{Pins, Server, Transport};
 use box_sandbox::{Anchors, Channel, Program, Report, Sandbox, Setup, Starting, init};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -29,6 +30,8 @@ pub(super) struct Task<'a> {
     pub words: Vec<OsString>,
     pub cwd: PathBuf,
     pub aliases: Vec<String>,
+    /// Variables with real secrets, which only a server's own table can ask for.
+    pub secrets: Vec<(String, String)>,
 }
 
 pub(super) struct Workload {
@@ -84,13 +87,7 @@ impl Run<'_> {
         let user = environment::user_name(&self.caller);
         let env = environment::compose(&self.caller, &task, &user, &credentials);
         let actor = Actor::new(self.log.clone(), self.records.clone(), source);
-        let gateway = Gateway::new(
-            actor.clone(),
-            config.network_for(&task.role, task.process),
-            credentials,
-            &self.caller,
-            self.supervisor.box_dir.private(),
-        )?;
+        let gateway = self.gateway(&actor, &task, credentials)?;
         let box_gateway::Anchors { pem, jks } = gateway.anchors();
         let steering = gateway.clone();
         let (sandbox, endpoints) = starting.start(Setup {
@@ -121,6 +118,32 @@ impl Run<'_> {
             terminal: endpoints.terminal,
             _gateway: Serving(serving),
         })
+    }
+
+    pub(super) fn gateway(
+        &self,
+        actor: &Actor,
+        task: &Task,
+        credentials: Credentials,
+    ) -> Result<Arc<Gateway>, Error> {
+        let box_dir = &self.supervisor.box_dir;
+        let brokered = |remote: &Remote| {
+            let pins = Pins::new(&box_dir.pins(), &remote.name);
+            (
+                remote.clone(),
+                Server::new(actor.clone(), &remote.name, Transport::Http, remote.timeout, pins).into_broker(),
+            )
+        };
+        let (network, servers) =
+            (self.config.network_for(&task.role, task.process), self.config.remotes.iter().map(brokered));
+        Ok(Gateway::new(
+            actor.clone(),
+            network,
+            credentials,
+            servers.collect(),
+            &self.caller,
+            box_dir.private(),
+        )?)
     }
 
     fn find_program(&self, name: &OsStr, task: &Task) -> Option<PathBuf> {

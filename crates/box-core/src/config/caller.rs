@@ -61,7 +61,7 @@ impl Caller {
         self.xdg("XDG_STATE_HOME", ".local/state")
     }
 
-    pub(super) fn config_root(&self) -> Result<PathBuf, LoadError> {
+    pub fn config_root(&self) -> Result<PathBuf, LoadError> {
         self.xdg("XDG_CONFIG_HOME", ".config")
     }
 

@@ -97,6 +97,10 @@ impl Destination {
 }
 
 impl Route {
+    pub(super) fn host_of(destination: &str) -> Result<HostPattern, Mistake> {
+        Destination::parse(destination).map(|to| to.host)
+    }
+
     pub fn covers(&self, host: &Host, port: u16, path: &str) -> bool {
         self.destinations.iter().any(|to| to.host.matches_web(host, port) && to.path.matches(path))
     }
@@ -122,7 +126,7 @@ impl Route {
     pub fn is_used_by(&self, source: &str) -> bool {
         match &self.used_by {
             Some(users) => users.iter().any(|user| user == source),
-            None => !source.starts_with("mcp."),
+            None => source == "agent" || source.starts_with("tool."),
         }
     }
 }
@@ -131,7 +135,7 @@ impl Loader<'_> {
     /// `sources` are the names that `used_by` may list.
     pub(super) fn routes(
         &self,
-        tables: &raw::Table<raw::Egress>,
+        tables: Vec<(&raw::Text, &raw::Egress)>,
         sources: &[String],
     ) -> Result<Vec<Route>, LoadError> {
         let mut routes: Vec<Route> = Vec::new();
@@ -190,8 +194,7 @@ impl Loader<'_> {
         )?;
         let ttl = |text: &raw::Text| {
             self.require(text, matches!(source, Source::Command(_)), "only `cmd://` expires", "remove it")?;
-            let ttl = text.get_ref().parse::<jiff::SignedDuration>().ok().and_then(|ttl| ttl.try_into().ok());
-            ttl.ok_or_else(|| self.at(text, Mistake::new("it is not a duration", "write it like \"10m\"")))
+            self.duration(text)
         };
         let destination =
             |text: &raw::Text| Destination::parse(text.get_ref()).map_err(|mistake| self.at(text, mistake));

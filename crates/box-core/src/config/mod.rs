@@ -4,9 +4,11 @@ mod caller;
 mod egress;
 mod loader;
 mod network;
+mod package;
 mod process;
 mod raw;
 mod secret;
+mod server;
 
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
@@ -17,9 +19,11 @@ use serde::{Deserialize, Serialize};
 pub use self::caller::{Caller, search};
 pub use self::egress::{Placement, Route};
 use self::loader::Loader;
+pub use self::package::{PACKAGE_DIRECTORY, Package};
 pub use self::process::{CA_VARIABLES, Process};
 pub(crate) use self::process::{Grant, Programs, Right};
 pub use self::secret::{CommandError, Source, Untrusted};
+pub use self::server::{AdHoc, Remote, Server, parse_duration, script_of};
 use crate::host::HostPattern;
 use crate::network::{Mode, Network, Published};
 use crate::paths::{Traced, expand, resolve_existing, too_broad, within};
@@ -29,6 +33,7 @@ use crate::text::sha256_hex;
 use crate::{LoadError, SourceFile};
 
 pub const FILE_NAME: &str = "box.toml";
+const REGISTRIES: [&str; 3] = ["registry.npmjs.org", "pypi.org", "files.pythonhosted.org"];
 const MAX_NAME: usize = 32;
 const MAX_TABLE_NAME: usize = 128;
 
@@ -47,6 +52,8 @@ pub struct Overrides {
     pub write: Vec<PathBuf>,
     pub allow_hosts: Vec<String>,
     pub publish: Vec<Published>,
+    /// A server with no table, which gets the grants and hosts in place of the agent.
+    pub server: Option<AdHoc>,
 }
 
 #[derive(Debug)]
@@ -54,11 +61,13 @@ pub struct Config {
     pub box_dir: PathBuf,
     pub home: Traced,
     pub workspace: PathBuf,
+    pub(crate) search_path: std::ffi::OsString,
     /// The way to it, which decides which box this is.
     pub(crate) workspace_trace: Traced,
     pub agent: Process,
     pub tools: BTreeMap<String, Process>,
-    pub mcp: BTreeMap<String, Process>,
+    pub mcp: BTreeMap<String, Server>,
+    pub remotes: Vec<Remote>,
     pub routes: Vec<Route>,
     pub publish: Vec<Published>,
     pub notices: Vec<String>,
@@ -145,7 +154,9 @@ impl Loader<'_> {
         let box_dir = match &document.box_dir {
             Some(text) => self.path(text.get_ref()),
             None => {
-                let key = sha256_hex(workspace.as_os_str().as_bytes());
+                // Clients start their servers in any directory, and those must share one history.
+                let fixed = document.agent.workspace.is_none() && !document.mcp.is_empty();
+                let key = sha256_hex(if fixed { self.base } else { &workspace }.as_os_str().as_bytes());
                 let name = name.as_deref().unwrap_or("default");
                 self.caller.state_root()?.join(format!("{name}-{}", &key[..16]))
             }
@@ -175,20 +186,6 @@ impl Loader<'_> {
         document.labels.iter().map(label).collect()
     }
 
-    fn servers(
-        &self,
-        tables: &raw::Table<raw::Process>,
-        state: &[PathBuf],
-    ) -> Result<BTreeMap<String, Process>, LoadError> {
-        let server = |(name, table): (&raw::Text, &raw::Process)| {
-            self.choice(&table.kind, &["stdio"], &["http"])?;
-            self.require(name, !table.command.is_empty(), "it has no command", "add `command`")?;
-            let process = Process { programs: Programs::Any, ..self.process(table, state)? };
-            Ok((self.name(name, MAX_TABLE_NAME)?, process))
-        };
-        tables.iter().map(server).collect()
-    }
-
     /// A tool whose program is not installed is left out, with a notice.
     fn tools(
         &self,
@@ -198,7 +195,7 @@ impl Loader<'_> {
     ) -> Result<BTreeMap<String, Process>, LoadError> {
         let mut tools = BTreeMap::<String, Process>::new();
         for (name, table) in tables {
-            self.refuse_type(table)?;
+            self.refuse_server_keys(table)?;
             self.require(name, !table.command.is_empty(), "it has no command", "add `command`")?;
             let mut tool = self.process(table, state)?;
             let search_path = tool.env.get("PATH").map_or(self.caller.search_path(), |path| path.as_ref());
@@ -228,9 +225,12 @@ impl Loader<'_> {
         Ok(tools)
     }
 
-    fn refuse_type(&self, table: &raw::Process) -> Result<(), LoadError> {
-        table.kind.iter().try_for_each(|kind| {
-            self.require(kind, false, "unknown key `type`", "remove it: only `[mcp.*]` has one")
+    fn refuse_server_keys(&self, table: &raw::Process) -> Result<(), LoadError> {
+        let keys =
+            table.kind.iter().chain(&table.timeout).chain(&table.destinations).chain(table.secrets.keys());
+        let mut keys = keys.chain(table.secret.iter().map(|secret| &secret.reference));
+        keys.try_for_each(|key| {
+            self.require(key, false, "unknown key for this table", "remove it: only `[mcp.*]` has it")
         })
     }
 }
@@ -254,7 +254,7 @@ impl Config {
                     "give it a directory of its own, or remove the key",
                 )?;
             }
-            loader.refuse_type(&document.agent)?;
+            loader.refuse_server_keys(&document.agent)?;
             loader.choice(&document.containment.mode, &["auto", "namespaces"], &["landlock"])?;
 
             let state = vec![
@@ -262,7 +262,8 @@ impl Config {
                 resolve_existing(&state_root),
                 resolve_existing(&caller.config_root()?),
             ];
-            let mcp = loader.servers(&document.mcp, &state)?;
+            let server::Servers { local: mcp, remote: remotes, egress } =
+                loader.servers(&document.mcp, &state)?;
             let tools = loader.tools(&document.tool, &state, &mut notices)?;
             own_files.extend(tools.values().filter_map(|tool| Some(tool.program.clone()?.1)));
             let trusted = ["SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS"]
@@ -282,11 +283,15 @@ impl Config {
             let mut users = vec!["agent".to_owned()];
             users.extend(document.tool.keys().map(|name| format!("tool.{}", name.get_ref())));
             users.extend(mcp.keys().map(|name| format!("mcp.{name}")));
-            let routes = loader.routes(&document.egress, &users)?;
+            let routes = loader.routes(
+                document.egress.iter().chain(egress.iter().map(|(name, own)| (name, own))).collect(),
+                &users,
+            )?;
             let mut config = Self {
                 home: caller.home()?,
+                search_path: caller.search_path().into(),
                 agent: loader.process(&document.agent, &state)?,
-                network: loader.network(&document.network, &routes)?,
+                network: loader.network(&document.network, &routes, &remotes)?,
                 publish: loader.published(&document)?,
                 routes,
                 labels: loader.labels(&document, &workspace)?,
@@ -296,11 +301,12 @@ impl Config {
                 workspace,
                 tools,
                 mcp,
+                remotes,
                 notices,
                 own_files,
                 state,
             };
-            if sources.config.is_none() {
+            if sources.config.is_none() && overrides.server.is_none() {
                 config.grant_defaults()?;
             }
             config.apply(overrides, caller)?;
@@ -319,52 +325,80 @@ impl Config {
             ));
         }
         self.agent.programs = Programs::Any;
-        self.grant("the working directory", &self.workspace.clone(), &[Right::Read, Right::Write])
+        for right in [Right::Read, Right::Write] {
+            self.agent.grants.push(self.new_grant("the working directory", &self.workspace, right)?);
+        }
+        Ok(())
     }
 
     fn apply(&mut self, overrides: &Overrides, caller: &Caller) -> Result<(), LoadError> {
+        let mut flagged = Process::default();
         for (flag, paths, rights) in [
             ("--read", &overrides.read, &[Right::Read][..]),
             ("--write", &overrides.write, &[Right::Read, Right::Write]),
         ] {
-            for path in paths {
-                self.grant(flag, &expand(path, &caller.cwd, &self.home.real), rights)?;
+            for (path, &right) in paths.iter().flat_map(|path| rights.iter().map(move |right| (path, right)))
+            {
+                flagged.grants.push(self.new_grant(
+                    flag,
+                    &expand(path, &caller.cwd, &self.home.real),
+                    right,
+                )?);
             }
         }
+        for host in &overrides.allow_hosts {
+            flagged.hosts.push(HostPattern::parse(host).map_err(|m| m.about("--allow-host"))?);
+        }
+        if let Some(server) = &overrides.server {
+            return self.add_ad_hoc(server, flagged, caller);
+        }
+        self.agent.grants.extend(flagged.grants);
+        self.agent.hosts.extend(flagged.hosts);
         self.publish.retain(|own| overrides.publish.iter().all(|flag| flag.outer != own.outer));
         self.publish.extend(&overrides.publish);
-        for host in &overrides.allow_hosts {
-            self.agent.hosts.push(HostPattern::parse(host).map_err(|m| m.about("--allow-host"))?);
-        }
         Ok(())
     }
 
-    fn grant(&mut self, origin: &str, path: &Path, rights: &[Right]) -> Result<(), LoadError> {
-        for &right in rights {
-            let grant = Grant::new(path, right, &self.home.real, &self.state);
-            self.agent.grants.push(grant.map_err(|mistake| mistake.about(origin))?);
-        }
-        Ok(())
+    fn new_grant(&self, origin: &str, path: &Path, right: Right) -> Result<Grant, LoadError> {
+        Grant::new(path, right, &self.home.real, &self.state).map_err(|mistake| mistake.about(origin))
+    }
+
+    pub fn label_names(&self) -> Vec<String> {
+        self.labels.iter().map(|(name, _)| name.clone()).collect()
+    }
+
+    /// The host directory that a sandbox has as its home.
+    pub fn private_home(&self, role: &Role, process: &Process) -> PathBuf {
+        self.box_dir.join("home").join(process.qualify(&role.to_string()))
     }
 
     pub fn load_policy(&self, sources: &Sources) -> Result<Policy, LoadError> {
-        let labels = self.labels.iter().map(|(name, _)| name.clone()).collect();
+        let servers: Vec<_> = self.server_names().collect();
         match &sources.policy {
-            Some(file) => Policy::load(file, labels, &self.home.real),
+            Some(file) => Policy::load(file, self.label_names(), &servers, &self.home.real),
             None => Ok(Policy::default()),
         }
     }
 
     pub(crate) fn processes(&self) -> impl Iterator<Item = &Process> {
-        [&self.agent].into_iter().chain(self.tools.values()).chain(self.mcp.values())
+        [&self.agent]
+            .into_iter()
+            .chain(self.tools.values())
+            .chain(self.mcp.values().map(|server| &server.process))
     }
 
     /// The hosts of one sandbox. An MCP server gets only those that its own table names.
     pub fn network_for(&self, role: &Role, process: &Process) -> Network {
         let mut network = self.network.clone();
-        if matches!(role, Role::Server(_)) {
+        if matches!(role, Role::Server(_) | Role::Installer(_)) {
             network.mode = Mode::Blocked;
             network.allow.clear();
+        }
+        // The user has chosen these registries, and a company's mirror is often at a private address.
+        if matches!(role, Role::Installer(_)) {
+            network.mode = Mode::Common;
+            let registries = REGISTRIES.iter().filter_map(|host| HostPattern::parse(host).ok());
+            network.allow_private.extend(registries.chain(process.hosts.iter().cloned()));
         }
         network.allow.extend(process.hosts.iter().cloned());
         network
@@ -377,6 +411,8 @@ pub enum Role {
     Agent,
     Tool(String),
     Server(String),
+    /// It fetches a server's package.
+    Installer(String),
 }
 
 impl std::fmt::Display for Role {
@@ -385,6 +421,7 @@ impl std::fmt::Display for Role {
             Self::Agent => f.write_str("agent"),
             Self::Tool(name) => write!(f, "tool.{name}"),
             Self::Server(name) => write!(f, "mcp.{name}"),
+            Self::Installer(name) => write!(f, "fetch.{name}"),
         }
     }
 }

@@ -2,15 +2,27 @@
 
 use std::net::SocketAddr;
 
-use super::{Loader, Route, raw};
+use super::{Loader, Remote, Route, raw};
 use crate::LoadError;
 use crate::network::{Mode, Network, Published};
 use crate::source::Mistake;
 
 impl Loader<'_> {
-    pub(super) fn network(&self, table: &raw::Network, routes: &[Route]) -> Result<Network, LoadError> {
+    pub(super) fn network(
+        &self,
+        table: &raw::Network,
+        routes: &[Route],
+        remotes: &[Remote],
+    ) -> Result<Network, LoadError> {
         let passthrough = self.hosts(&table.passthrough)?;
         for (text, pattern) in table.passthrough.iter().zip(&passthrough) {
+            let brokered = remotes.iter().any(|remote| remote.overlaps(pattern));
+            self.require(
+                text,
+                !brokered,
+                "an MCP server's calls cannot be decided without interception",
+                "remove the host",
+            )?;
             if let Some(route) = routes.iter().find(|route| route.overlaps(pattern)) {
                 let cause = format!("`egress.{}` cannot attach its secret without interception", route.name);
                 return Err(self.at(text, Mistake::new(cause, "remove the host from one of the two")));

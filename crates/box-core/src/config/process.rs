@@ -70,6 +70,11 @@ pub struct Process {
     pub(crate) programs: Programs,
     /// A tool's program, which is found once so that the agent cannot change what it is.
     pub program: Option<(PathBuf, Traced)>,
+    /// Tells apart sandboxes of one name that must not share a home.
+    pub instance: Option<String>,
+    /// The host directory that holds a server's package, and the program that runs what is in it.
+    pub package: Option<PathBuf>,
+    pub interpreter: Option<PathBuf>,
 }
 
 /// What a sandbox may launch besides its command and its `exec` list. A forbid always applies.
@@ -83,6 +88,11 @@ pub(crate) enum Programs {
 }
 
 impl Process {
+    /// `name`, made particular to this instance.
+    pub fn qualify(&self, name: &str) -> String {
+        self.instance.as_ref().map_or(name.into(), |instance| format!("{name}@{instance}"))
+    }
+
     /// Whether it can change anything in `tree`.
     pub fn can_change(&self, tree: &Path) -> bool {
         let overlaps = |path: &Path| within(path, tree) || within(tree, path);
@@ -154,8 +164,7 @@ impl Loader<'_> {
             deny_write: patterns(&raw.filesystem.deny_write)?,
             sockets: self.sockets(&raw.sockets)?,
             hosts: self.hosts(&raw.network.allow)?,
-            programs: Programs::AsPermitted,
-            program: None,
+            ..Process::default()
         })
     }
 

@@ -22,9 +22,7 @@ const UNIMPLEMENTED: &[&str] = &[
     "limits.time",
     "mcp.*.argument_wildcards",
     "mcp.*.backends",
-    "mcp.*.destinations",
     "mcp.*.ingress",
-    "mcp.*.secret",
     "presets",
     "secret-source",
     "telemetry",
@@ -84,6 +82,21 @@ pub(super) struct Process {
     pub filesystem: Filesystem,
     pub network: ProcessNetwork,
     pub ingress: Vec<Ingress>,
+    pub destinations: Vec<Text>,
+    pub secret: Option<Secret>,
+    pub secrets: Table<Text>,
+    pub timeout: Option<Text>,
+}
+
+impl Process {
+    pub fn describes_process(&self) -> bool {
+        self.workspace.is_some()
+            || self.filesystem != Filesystem::default()
+            || self.network != ProcessNetwork::default()
+            || !([&self.command, &self.env_pass, &self.sockets].iter().all(|list| list.is_empty())
+                && self.env.is_empty()
+                && self.secrets.is_empty())
+    }
 }
 
 #[derive(Deserialize)]
@@ -93,7 +106,7 @@ pub(super) struct Ingress {
     pub workload_port: u16,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Filesystem {
     pub read: Vec<Text>,
@@ -107,7 +120,7 @@ pub(super) struct Filesystem {
     pub deny_write: Vec<Text>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct ProcessNetwork {
     pub contain_egress: Option<Spanned<bool>>,
@@ -123,7 +136,7 @@ pub(super) struct Egress {
     pub used_by: Option<Vec<Text>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Secret {
     #[serde(rename = "ref")]

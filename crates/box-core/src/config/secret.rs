@@ -110,8 +110,7 @@ impl Untrusted {
         let name = words.first().map_or("", String::as_str);
         let path = trusted(caller.search_path());
         let found = search(name.as_ref(), &path).find(|program| program.is_absolute());
-        let named = words.iter().flat_map(|word| word.split([' ', '=', '"', '\'']).chain([word.as_str()]));
-        let mut paths = named.map(PathBuf::from).filter(|path| path.is_absolute()).chain(found.clone());
+        let mut paths = words.iter().flat_map(|word| paths_in(word, caller)).chain(found.clone());
         if let Some(path) = paths.find(|path| self.holds(path)) {
             return Err(CommandError::Writable(path));
         }
@@ -120,7 +119,8 @@ impl Untrusted {
         command.args(&words[1..]).current_dir("/").env_clear();
         for (name, value) in caller.vars().filter(|(name, _)| *name != "PWD") {
             let kept = if value.as_encoded_bytes().contains(&b'/') { trusted(value) } else { value.clone() };
-            if kept.is_empty() == value.is_empty() {
+            let planted = paths_in(kept.to_str().unwrap_or_default(), caller).any(|path| self.holds(&path));
+            if kept.is_empty() == value.is_empty() && !planted {
                 command.env(name, kept);
             }
         }
@@ -128,25 +128,40 @@ impl Untrusted {
     }
 }
 
+/// The absolute paths that a word may name, also as a line of shell or a list of options.
+fn paths_in<'a>(word: &'a str, caller: &'a Caller) -> impl Iterator<Item = PathBuf> + 'a {
+    let parts = word.split(|c: char| c.is_whitespace() || "=;&|<>()`\"'".contains(c)).chain([word]);
+    let expand = |part: &str| {
+        let (first, rest) = part.split_once('/').unwrap_or((part, ""));
+        let variable = if first == "~" { Some("HOME") } else { first.strip_prefix('$') };
+        let start = variable.and_then(|name| caller.var(name.trim_matches(['{', '}'])));
+        start.map_or(part.into(), |start| Path::new(start).join(rest))
+    };
+    parts.map(expand).filter(|path: &PathBuf| path.is_absolute())
+}
+
 impl Config {
+    /// Each secret's source, and where that is written.
+    pub(crate) fn sources(&self) -> impl Iterator<Item = (&Source, &String)> {
+        let given =
+            self.mcp.values().flat_map(|server| &server.secrets).map(|(_, source, place)| (source, place));
+        self.routes.iter().map(|route| (&route.source, &route.place)).chain(given)
+    }
+
     /// Fails if a sandbox could change where a secret comes from.
     pub fn untrusted(&self, policy: &Policy, caller: &Caller) -> Result<Untrusted, LoadError> {
         let mut trees = writable_trees(self, policy);
         trees.push(self.box_dir.join("home"));
         let untrusted = Untrusted(trees);
-        for route in &self.routes {
-            let mut files = route.source.files().into_iter();
+        for (source, place) in self.sources() {
+            let mut files = source.files().into_iter();
             let mut error =
                 files.find(|file| untrusted.holds(file)).map(|file| CommandError::Writable(file.into()));
-            if let Source::Command(words) = &route.source {
+            if let Source::Command(words) = source {
                 error = untrusted.command(words, caller).err();
             }
             if let Some(error @ CommandError::Writable(_)) = error {
-                return Err(LoadError::about(
-                    &route.place,
-                    error.to_string(),
-                    "move it out of every write grant",
-                ));
+                return Err(LoadError::about(place, error.to_string(), "move it out of every write grant"));
             }
         }
         Ok(untrusted)

@@ -44,6 +44,10 @@ pub(super) fn rule(rule: &Rule, home: &Path) -> Result<(), Mistake> {
     {
         return Err(unmediated());
     }
+    // A tool's arguments are spelled as its server likes.
+    if rule.actions.iter().any(|action| action.is_tool()) {
+        return Ok(());
+    }
     let on_files = rule.actions.iter().all(|action| action.is_file());
     let mut mistake = Ok(());
     rule.shape.tests(true, &mut |test, _| {
@@ -95,7 +99,7 @@ pub(super) fn leaf(leaf: &Leaf, home: &Path) -> Result<(), Mistake> {
         if action == Action::FsRead && !sought.literal("input.operation").is_none_or(mediated) {
             return Err(unmediated());
         }
-        for (name, value) in &sought.literals {
+        for (name, value) in sought.literals.iter().filter(|_| !action.is_tool()) {
             if let (Some(field), Some(text)) = (name.strip_prefix("input."), value.as_str()) {
                 let test = Test { field: field.to_owned(), pieces: vec![text.to_owned()] };
                 spelling(&test, action.is_file(), home)?;

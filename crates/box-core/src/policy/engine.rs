@@ -7,13 +7,13 @@ use dogwood_local_engine::{LocalTemporalEngine, TickRate};
 
 use super::slice::{Matches, Slice};
 use super::{Policy, schema};
-use crate::event::{Action, Event, Kind};
+use crate::event::{Event, Kind};
 
 pub(crate) struct Engine {
     policy: Arc<Policy>,
     monitors: Vec<Monitor>,
     /// By action, built at first use.
-    slices: [Option<Slice>; Action::ALL.len()],
+    slices: Vec<Slice>,
 }
 
 struct Monitor {
@@ -49,6 +49,10 @@ impl Engine {
         for (leaf, monitor) in self.policy.leaves.iter().zip(&mut self.monitors) {
             if leaf.needs(event) {
                 monitor.blank = false;
+                if let Some(presumed) = event.is_unanswered().then(|| leaf.presume(event)).flatten() {
+                    monitor.engine.step_monitors(&schema::event(&presumed, event.time, &self.policy.labels));
+                    continue;
+                }
                 monitor.engine.step_monitors(
                     converted.get_or_insert_with(|| schema::event(event, event.time, &self.policy.labels)),
                 );
@@ -57,11 +61,23 @@ impl Engine {
     }
 
     /// Adds a request, or a probe, and finds the rules that decide it.
-    pub fn evaluate(&mut self, event: &Event) -> Result<Arc<Matches>, String> {
+    ///
+    /// For a probe, each block in `frozen` keeps the value that is given for it, or else is given its own.
+    pub fn evaluate(
+        &mut self,
+        event: &Event,
+        frozen: &mut [(usize, Option<bool>)],
+    ) -> Result<Arc<Matches>, String> {
         let policy = &*self.policy;
-        let slice = self.slices[event.action as usize].get_or_insert_with(|| {
-            Slice::new(event.action, &policy.rules, policy.leaves_deciding(event.action).collect())
+        let index = self.slices.iter().position(|slice| slice.action == event.action).unwrap_or_else(|| {
+            self.slices.push(Slice::new(
+                event.action,
+                &policy.rules,
+                policy.leaves_deciding(event.action).collect(),
+            ));
+            self.slices.len() - 1
         });
+        let slice = &mut self.slices[index];
         let mut converted = None;
         let mut history = Vec::with_capacity(slice.leaves.len());
         for (index, (leaf, monitor)) in policy.leaves.iter().zip(&mut self.monitors).enumerate() {
@@ -74,7 +90,9 @@ impl Engine {
             }
             let Monitor { engine: monitor, blank, blank_value } = monitor;
             *blank &= !leaf.needs(event);
-            if let Some(holds) = blank_value.filter(|_| *blank) {
+            let mut kept = frozen.iter_mut().find(|(own, _)| *own == index).map(|(_, value)| value);
+            if let Some(holds) = kept.as_deref().copied().flatten().or(blank_value.filter(|_| *blank)) {
+                kept.into_iter().for_each(|kept| *kept = Some(holds));
                 history.push((leaf.field.id.as_str(), holds));
                 continue;
             }
@@ -88,6 +106,7 @@ impl Engine {
             if deciding {
                 let holds = monitor.evaluate()?.remove(&leaf.field.id);
                 *blank_value = holds;
+                kept.iter_mut().for_each(|kept| **kept = holds);
                 history.push((leaf.field.id.as_str(), holds.ok_or("a temporal block had no value")?));
             }
             if let Some(saved) = saved {

@@ -1,9 +1,9 @@
 //! One `temporal { … }` block: which events it can match, and how far back it looks.
 
 use dogwood_language::TemporalField;
-use dogwood_language::temporal_ast::{AggExprKind, Condition, ConditionKind, Predicate, Term};
+use dogwood_language::temporal_ast::{AggExprKind, CmpOp, Condition, ConditionKind, Predicate, Term};
 
-use crate::event::{Action, Event, Kind, Value};
+use crate::event::{Action, Event, Fields, Kind, Value};
 
 /// A past event that a block looks for, with the arguments that are literals.
 #[derive(Debug)]
@@ -12,10 +12,14 @@ pub(super) struct Sought {
     pub action: Option<Action>,
     pub kind: String,
     pub literals: Vec<(String, Value)>,
+    /// The name of every argument, such as `input.path`.
+    pub paths: Vec<String>,
+    /// Whether one more such event can only help to permit.
+    pub loosens: bool,
 }
 
 impl Sought {
-    fn new(predicate: &Predicate) -> Self {
+    fn new(predicate: &Predicate, loosens: bool) -> Self {
         let literals = predicate.args.iter().filter_map(|argument| {
             let value = match &argument.value {
                 Term::Bool(value) => Value::Bool(*value),
@@ -26,14 +30,23 @@ impl Sought {
             Some((argument.name.clone(), value))
         });
         Self {
-            action: Action::named(&predicate.action),
+            action: Action::named(predicate.namespace.first().map_or("", String::as_str), &predicate.action),
+            paths: predicate.args.iter().map(|argument| argument.name.clone()).collect(),
             kind: predicate.kind.clone(),
             literals: literals.collect(),
+            loosens,
         }
     }
 
     pub fn literal(&self, name: &str) -> Option<&str> {
         self.literals.iter().find(|(own, _)| own == name).and_then(|(_, value)| value.as_str())
+    }
+
+    /// The members of `input` or the like that it looks at.
+    pub fn members_of<'a>(&'a self, group: &'a str) -> impl Iterator<Item = &'a str> {
+        self.paths
+            .iter()
+            .filter_map(move |path| path.strip_prefix(group)?.strip_prefix('.')?.split('.').next())
     }
 
     /// False only if an event of this kind, with this event's input, cannot match.
@@ -42,9 +55,11 @@ impl Sought {
             && self.kind == kind.name()
             && self.literals.iter().all(|(name, literal)| {
                 match (name.strip_prefix("input.labels."), name.strip_prefix("input.")) {
-                    (Some(label), _) => *literal == Value::Bool(event.input.has_label(label)),
-                    (None, Some(field)) => event.input.get(field) == Some(literal),
-                    (None, None) => true,
+                    (Some(label), _) if event.action.is_file() => {
+                        *literal == Value::Bool(event.input.has_label(label))
+                    }
+                    (_, Some(field)) => event.input.at(field) == Some(literal),
+                    (_, None) => true,
                 }
             })
     }
@@ -67,7 +82,8 @@ pub(super) struct Leaf {
 }
 
 impl Leaf {
-    pub fn new(field: &TemporalField, rule: usize) -> Self {
+    /// `permits` is whether the block's truth helps to permit, if that is plain.
+    pub fn new(field: &TemporalField, rule: usize, permits: Option<bool>) -> Self {
         let mut leaf = Self {
             field: field.clone(),
             rule,
@@ -77,44 +93,49 @@ impl Leaf {
             fields: Vec::new(),
             request_fields: Vec::new(),
         };
-        leaf.study(&field.condition.condition, 0);
+        leaf.study(&field.condition.condition, 0, permits);
         leaf
     }
 
-    fn study(&mut self, condition: &Condition, reach: i64) {
+    fn study(&mut self, condition: &Condition, reach: i64, permits: Option<bool>) {
         self.reach = self.reach.max(reach);
         match &condition.kind {
             ConditionKind::And { left, right } | ConditionKind::Or { left, right } => {
-                self.study(left, reach);
-                self.study(right, reach);
+                self.study(left, reach, permits);
+                self.study(right, reach, permits);
             }
-            ConditionKind::Not { inner: body } | ConditionKind::Exists { body, .. } => {
-                self.study(body, reach);
-            }
+            ConditionKind::Not { inner } => self.study(inner, reach, permits.map(|permits| !permits)),
+            ConditionKind::Exists { body, .. } => self.study(body, reach, permits),
             ConditionKind::Formerly { within, body } => {
                 self.selective &= needs_predicate(body);
-                self.study(body, reach + within.interval().seconds());
+                self.study(body, reach + within.interval().seconds(), permits);
             }
             ConditionKind::Previous { within, body } => {
                 self.selective = false;
-                self.study(body, reach + within.interval().seconds());
+                self.study(body, reach + within.interval().seconds(), permits);
             }
             ConditionKind::Since { left, within, right } => {
                 self.selective &= needs_predicate(right)
                     && matches!(&left.kind, ConditionKind::Not { inner } if needs_predicate(inner));
-                self.study(left, reach + within.interval().seconds());
-                self.study(right, reach + within.interval().seconds());
+                self.study(left, reach + within.interval().seconds(), permits);
+                self.study(right, reach + within.interval().seconds(), permits);
             }
             ConditionKind::Predicate(predicate) => {
-                self.sought.push(Sought::new(predicate));
+                self.sought.push(Sought::new(predicate, permits == Some(true)));
                 for argument in &predicate.args {
                     self.fields.extend(argument.field_path());
-                    self.study_term(&argument.value, reach);
+                    self.study_term(&argument.value, reach, None);
                 }
             }
-            ConditionKind::Comparison { left, right, .. } => {
-                self.study_term(left, reach);
-                self.study_term(right, reach);
+            ConditionKind::Comparison { op, left, right } => {
+                let grows = match op {
+                    CmpOp::Ge | CmpOp::Gt => permits,
+                    CmpOp::Le | CmpOp::Lt => permits.map(|permits| !permits),
+                    CmpOp::Eq | CmpOp::NotEq => None,
+                };
+                let plain = |term: &Term| matches!(term, Term::Agg(_));
+                self.study_term(left, reach, grows.filter(|_| plain(left)));
+                self.study_term(right, reach, grows.filter(|_| plain(right)).map(|grows| !grows));
             }
             ConditionKind::Tp { .. } if reach == 0 => self.request_fields.push("tp".into()),
             ConditionKind::Tp { .. } => {}
@@ -124,14 +145,14 @@ impl Leaf {
         }
     }
 
-    fn study_term(&mut self, term: &Term, reach: i64) {
+    fn study_term(&mut self, term: &Term, reach: i64, permits: Option<bool>) {
         if let Term::ContextField(path) = term {
             self.fields.extend(path.iter().cloned());
             self.request_fields.extend(path.iter().cloned());
         }
         term.for_each_operand_agg(&mut |aggregate| match &aggregate.kind {
             AggExprKind::Sum { body, .. } | AggExprKind::Count { body, .. } => {
-                self.study(body, reach);
+                self.study(body, reach, permits);
             }
             AggExprKind::Call(_) => self.selective = false,
         });
@@ -148,6 +169,17 @@ impl Leaf {
 
     pub fn seeks(&self, event: &Event, kind: Kind) -> bool {
         self.sought.iter().any(|sought| sought.may_match_input(event, kind))
+    }
+
+    /// A response that was never seen, with the output that counts against the sandbox.
+    pub fn presume(&self, response: &Event) -> Option<Event> {
+        let counted = |sought: &&Sought| !sought.loosens && sought.may_match_input(response, Kind::Response);
+        let mut literals = self.sought.iter().filter(counted).flat_map(|sought| &sought.literals);
+        let output = literals.find_map(|(name, value)| {
+            let field = ["status", "reply"].into_iter().find(|own| name.strip_prefix("output.") == Some(own));
+            Some((field?, value.clone()))
+        })?;
+        Some(Event { output: Fields::new([output]), ..response.clone() })
     }
 
     /// Whether the event can change this block's value, now or later.

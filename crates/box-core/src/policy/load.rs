@@ -7,18 +7,43 @@ use cedar_policy::{ActionConstraint, SchemaFragment};
 use dogwood_language::{LoweredPolicySet, ParsedPolicySet, Validator};
 use miette::Diagnostic;
 
+use serde_json::Value as Json;
+
 use super::leaf::Leaf;
+use super::schema::Declared;
 use super::shape::Shape;
 use super::{Policy, Rule, checks, outline, schema};
 use crate::event::Action;
+use crate::mcp::namespace_of;
 use crate::{LoadError, Reason, SourceFile};
 
 impl Policy {
-    /// `labels` are the names in `[labels]`.
-    pub fn load(file: &SourceFile, labels: Vec<String>, home: &Path) -> Result<Self, LoadError> {
-        let offsets = outline::rule_offsets(file)?;
-        let offset_of = |index: usize| offsets.get(index).copied().unwrap_or_default();
-        let lowered = lower(file, &labels)?;
+    /// `labels` are the names in `[labels]`, and `servers` those of the MCP servers.
+    pub fn load(
+        file: &SourceFile,
+        labels: Vec<String>,
+        servers: &[&str],
+        home: &Path,
+    ) -> Result<Self, LoadError> {
+        let outline = outline::of(file)?;
+        let offset_of = |index: usize| outline.rules.get(index).map_or(0, |span| span.start);
+        let mut tools = Vec::new();
+        for &(namespace, name, offset) in &outline.tools {
+            let known: Vec<_> = servers.iter().map(|server| namespace_of(server)).collect();
+            if !known.iter().any(|own| own == namespace) {
+                let fix = format!("use one of: {}", [&["Box".to_owned()], &known[..]].concat().join(", "));
+                return Err(file.error(
+                    offset,
+                    format!("`{namespace}` is neither the box nor an MCP server"),
+                    fix,
+                ));
+            }
+            tools.push((namespace.to_owned(), name.to_owned(), &Json::Null));
+        }
+        tools.sort_by(|a, b| (&a.0, &a.1).cmp(&(&b.0, &b.1)));
+        tools.dedup();
+        let lowered =
+            if tools.is_empty() { validated(file, &labels, &[]) } else { lower(file, &labels, &tools) }?;
 
         let mut rules = Vec::new();
         let mut ids = HashMap::new();
@@ -42,15 +67,34 @@ impl Policy {
         for field in lowered.temporal_fields() {
             let (rule, _) = dogwood_local_engine::parse_leaf_origin(&field.id)
                 .expect("the pinned Dogwood names each block after its rule");
-            let leaf = Leaf::new(field, rule);
+            let permits = rules[rule].shape.polarity(&field.id).map(|helps| helps != rules[rule].forbids());
+            let leaf = Leaf::new(field, rule, permits);
             checks::leaf(&leaf, home).map_err(|mistake| mistake.at(file, offset_of(leaf.rule)))?;
             leaves.push(leaf);
         }
-        Ok(Self { rules, leaves, labels, lowered: Some(lowered) })
+        let mut policy = Self { rules, leaves, labels, lowered: Some(lowered), source: None };
+        if !tools.is_empty() {
+            let others =
+                super::tools::only(file, &outline.rules, |rule| policy.tools_of(rule).next().is_none());
+            validated(&others, &policy.labels, &[])?;
+            policy.source = Some((file.clone(), outline.rules));
+        }
+        Ok(policy)
     }
 }
 
-pub(super) fn lower(file: &SourceFile, labels: &[String]) -> Result<LoweredPolicySet, LoadError> {
+pub(super) fn validated(
+    file: &SourceFile,
+    labels: &[String],
+    tools: &[Declared],
+) -> Result<LoweredPolicySet, LoadError> {
+    let lowered = lower(file, labels, tools)?;
+    let error =
+        Validator::new().validate(&lowered).validation_errors().next().map(|error| located(file, error));
+    error.map_or(Ok(lowered), Err)
+}
+
+fn lower(file: &SourceFile, labels: &[String], tools: &[Declared]) -> Result<LoweredPolicySet, LoadError> {
     let located = |error: dogwood_language::Error| located(file, &error);
     let parsed = std::thread::scope(|scope| {
         // Cedar builds its lexers at first use, which takes as long as Dogwood's own parse.
@@ -59,10 +103,7 @@ pub(super) fn lower(file: &SourceFile, labels: &[String]) -> Result<LoweredPolic
         ParsedPolicySet::parse(&file.text, &schema::service()?)
     });
     let parsed = parsed.map_err(located)?;
-    let lowered = parsed.lower(&schema::actions(labels).map_err(located)?).map_err(located)?;
-    if let Some(error) = Validator::new().validate(&lowered).validation_errors().next() {
-        return Err(self::located(file, error));
-    }
+    let lowered = parsed.lower(&schema::actions(labels, tools).map_err(located)?).map_err(located)?;
     if lowered.provider_fields().next().is_some() {
         return Err(LoadError::about(
             file.path.display(),
@@ -85,9 +126,19 @@ fn located(file: &SourceFile, error: &dyn Diagnostic) -> LoadError {
 
 fn rule(lowered: &LoweredPolicySet, cedar_id: &str) -> Option<Rule> {
     let cedar = lowered.as_cedar().policy(&cedar_policy::PolicyId::new(cedar_id))?.clone();
-    let named = |uid: &cedar_policy::EntityUid| Action::named(uid.id().unescaped());
+    let json = cedar.to_json().ok()?;
+    let named =
+        |uid: &cedar_policy::EntityUid| Action::named(&uid.type_name().namespace(), uid.id().unescaped());
     let actions = match cedar.action_constraint() {
-        ActionConstraint::Any => Action::ALL.to_vec(),
+        // A rule on any action is about a tool only if it names that.
+        ActionConstraint::Any => {
+            let mentioned =
+                cedar.entity_literals().into_iter().filter(|uid| uid.type_name().basename() == "Action");
+            Action::ALL
+                .into_iter()
+                .chain(mentioned.filter_map(|uid| named(&uid)).filter(|own| own.is_tool()))
+                .collect()
+        }
         ActionConstraint::Eq(uid) => named(&uid).into_iter().collect(),
         ActionConstraint::In(uids) => uids.iter().filter_map(named).collect(),
     };
@@ -95,5 +146,5 @@ fn rule(lowered: &LoweredPolicySet, cedar_id: &str) -> Option<Rule> {
         id: cedar.annotation("id").unwrap_or(cedar_id).to_owned().into(),
         description: cedar.annotation("description").map(|text| text.to_owned().into()),
     };
-    Some(Rule { shape: Shape::of_policy(&cedar.to_json().ok()?), reason, actions, cedar })
+    Some(Rule { shape: Shape::of_policy(&json), reason, actions, cedar })
 }

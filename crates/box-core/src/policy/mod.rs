@@ -10,6 +10,7 @@ mod outline;
 mod schema;
 mod shape;
 mod slice;
+mod tools;
 mod traffic;
 
 use std::time::Duration;
@@ -21,9 +22,10 @@ pub(crate) use self::engine::Engine;
 use self::leaf::Leaf;
 use self::shape::Shape;
 pub(crate) use self::slice::Matches;
+pub use self::tools::schema_files;
 pub use self::traffic::Sizing;
 use crate::Reason;
-use crate::event::{Action, Event, Fields, FileOperation, Kind};
+use crate::event::{Action, Event, FileOperation, Kind};
 
 /// The stack that a thread needs to load or evaluate the deepest policy that is accepted.
 pub const STACK_BYTES: usize = 32 << 20;
@@ -77,6 +79,8 @@ pub struct Policy {
     leaves: Vec<Leaf>,
     labels: Vec<String>,
     lowered: Option<LoweredPolicySet>,
+    /// Its text and where each rule is in that, if some rule is yet to be validated.
+    source: Option<(crate::SourceFile, Vec<std::ops::Range<usize>>)>,
 }
 
 impl Policy {
@@ -114,9 +118,13 @@ impl Policy {
 
     /// Whether any event of this request could be remembered, or its verdict depend on the past.
     pub(crate) fn could_notice(&self, request: &Event) -> bool {
-        let kinds = [Kind::Request, Kind::Granted, Kind::Response, Kind::Error];
-        let notices = |leaf: &Leaf| !leaf.selective || kinds.iter().any(|&kind| leaf.seeks(request, kind));
+        let notices =
+            |leaf: &Leaf| !leaf.selective || Kind::LOGGED.iter().any(|&kind| leaf.seeks(request, kind));
         self.leaves.iter().any(|leaf| notices(leaf) || self.consults(leaf, request))
+    }
+
+    pub fn has_history(&self) -> bool {
+        !self.leaves.is_empty()
     }
 
     /// Whether history can change the verdict on this action.
@@ -139,33 +147,15 @@ impl Policy {
         (0..self.leaves.len()).filter(|&index| counts(&self.leaves[index])).collect()
     }
 
-    /// The output to assume for a request whose reply is never seen, so that it counts as spent.
-    pub(crate) fn presumed_output(&self, budgets: &[usize], request: &Event) -> Fields {
-        let sought = budgets.iter().flat_map(|&index| &self.leaves[index].sought);
-        let mut literals = sought
-            .filter(|sought| sought.may_match_input(request, Kind::Response))
-            .flat_map(|sought| &sought.literals);
-        Fields::new(
-            literals.find(|(name, _)| name == "output.status").map(|(_, status)| ("status", status.clone())),
-        )
-    }
-
-    /// For an action that is under way: sets aside the rules that its own events can have turned
-    /// against it. The post that uses up a budget must not be cut off for doing so.
-    pub(crate) fn without_own_effect(&self, request: &Event, matches: &Matches) -> Matches {
-        let own = |leaf: &&Leaf| {
-            !leaf.selective
-                || [Kind::Request, Kind::Granted, Kind::Response]
-                    .iter()
-                    .any(|&kind| leaf.seeks(request, kind))
-        };
-        let deciding = self.leaves_deciding(request.action).map(|index| &self.leaves[index]);
-        let affected: Vec<_> = deciding.filter(own).map(|leaf| leaf.rule).collect();
-        let lapsed = affected.iter().filter(|&&rule| !self.rules[rule].forbids());
-        // Cedar reports no permits beside a forbid, so one that is set aside stands in for them.
-        let (set_aside, forbids): (Vec<_>, _) =
-            matches.forbids.iter().partition(|rule| affected.contains(rule));
-        Matches { permits: matches.permits.iter().chain(lapsed).copied().chain(set_aside).collect(), forbids }
+    /// For an action that is under way: the blocks that its own events can have turned against it, by
+    /// index. The post that uses up a budget must not be cut off for doing so.
+    pub(crate) fn swayed_by(&self, request: &Event) -> Vec<usize> {
+        let own = |leaf: &Leaf| Kind::LOGGED.iter().any(|&kind| leaf.seeks(request, kind));
+        // One that looks for something else too can be turned by that.
+        let only = |leaf: &Leaf| leaf.sought.iter().all(|sought| sought.action == Some(request.action));
+        (0..self.leaves.len())
+            .filter(|&index| own(&self.leaves[index]) && only(&self.leaves[index]))
+            .collect()
     }
 
     /// Whether a rule looks at past events of this action in a way that `accept` accepts.

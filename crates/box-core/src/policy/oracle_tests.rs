@@ -89,8 +89,8 @@ fn verdicts_and_determining_rules_match_the_interpreter() {
         let rng = &mut Rng::with_seed(seed);
         let text: String = (0..rng.u8(1..6)).map(|_| random_rule(rng)).collect();
         let file = SourceFile { path: "policy.dw".into(), text };
-        let policy = Arc::new(Policy::load(&file, labels.clone(), Path::new("/home/u")).unwrap());
-        let mut oracle = Authorizer::new(load::lower(&file, &labels).unwrap());
+        let policy = Arc::new(Policy::load(&file, labels.clone(), &[], Path::new("/home/u")).unwrap());
+        let mut oracle = Authorizer::new(load::validated(&file, &labels, &[]).unwrap());
         let mut engine = Engine::new(policy.clone()).unwrap();
         let mut history: Vec<Event> = Vec::new();
 
@@ -105,9 +105,9 @@ fn verdicts_and_determining_rules_match_the_interpreter() {
             let request =
                 Event { time, kind: Kind::Request, action, request: time, input, output: Default::default() };
             if rng.u8(..5) == 0 {
-                engine.evaluate(&Event { kind: Kind::Probe, ..request.clone() }).unwrap();
+                engine.evaluate(&Event { kind: Kind::Probe, ..request.clone() }, &mut []).unwrap();
             }
-            let ours = engine.evaluate(&request).unwrap();
+            let ours = engine.evaluate(&request, &mut []).unwrap();
             let theirs = oracle.is_authorized(&schema::event(&request, step, &labels)).unwrap();
             let mut expected: Vec<_> = theirs.diagnostics().reason().map(|rule| rule.rule_index).collect();
             expected.sort_unstable();

@@ -1,4 +1,4 @@
-//! Where each rule starts in a policy's text, which Dogwood does not expose.
+//! Where each rule is in a policy's text and which tools it names, which Dogwood does not expose.
 
 use crate::{LoadError, SourceFile};
 
@@ -6,10 +6,24 @@ use crate::{LoadError, SourceFile};
 const MAX_NESTING: usize = 64;
 const MAX_OPERATORS: usize = 2000;
 
-/// The offset of each rule. Refuses a text that would overflow the parser's stack.
-pub(super) fn rule_offsets(file: &SourceFile) -> Result<Vec<usize>, LoadError> {
+#[derive(Default)]
+pub(super) struct Outline<'a> {
+    pub rules: Vec<std::ops::Range<usize>>,
+    /// Each action outside `Box`: its namespace, its name as it is written, and its offset.
+    pub tools: Vec<(&'a str, &'a str, usize)>,
+}
+
+/// The namespace of the action whose name starts after `before`.
+fn namespace(before: &str) -> Option<&str> {
+    let strip = |text, end| str::trim_end(text).strip_suffix(end);
+    let before = strip(strip(strip(before, "::")?, "Action")?, "::")?.trim_end();
+    before.rsplit(|c: char| !c.is_ascii_alphanumeric() && c != '_').next()
+}
+
+/// Refuses a text that would overflow the parser's stack.
+pub(super) fn of(file: &SourceFile) -> Result<Outline<'_>, LoadError> {
     let text = &file.text;
-    let mut offsets = Vec::new();
+    let mut outline = Outline::default();
     let (mut depth, mut operators, mut in_statement) = (0usize, 0, false);
     let mut bytes = text.bytes().enumerate();
     while let Some((offset, byte)) = bytes.next() {
@@ -20,14 +34,19 @@ pub(super) fn rule_offsets(file: &SourceFile) -> Result<Vec<usize>, LoadError> {
         if !in_statement && byte.is_ascii_graphic() {
             in_statement = true;
             if !text[offset..].starts_with("def") {
-                offsets.push(offset);
+                outline.rules.push(offset..text.len());
             }
         }
         match byte {
             b'"' => {
-                while let Some((_, byte @ (b'\\' | b'"'))) =
+                while let Some((end, byte @ (b'\\' | b'"'))) =
                     bytes.find(|&(_, byte)| byte == b'\\' || byte == b'"')
                 {
+                    if let Some(namespace) =
+                        namespace(&text[..offset]).filter(|own| byte == b'"' && *own != "Box")
+                    {
+                        outline.tools.push((namespace, &text[offset + 1..end], offset));
+                    }
                     if byte == b'"' || bytes.next().is_none() {
                         break;
                     }
@@ -36,7 +55,10 @@ pub(super) fn rule_offsets(file: &SourceFile) -> Result<Vec<usize>, LoadError> {
             b'(' | b'[' | b'{' => depth += 1,
             b')' | b']' | b'}' => depth = depth.saturating_sub(1),
             b'&' | b'|' | b'!' | b'+' | b'-' | b'*' | b'.' => operators += 1,
-            b';' if depth == 0 => (operators, in_statement) = (0, false),
+            b';' if depth == 0 => {
+                (operators, in_statement) = (0, false);
+                outline.rules.last_mut().into_iter().for_each(|rule| rule.end = rule.end.min(offset + 1));
+            }
             _ => {}
         }
         if depth > MAX_NESTING || operators > MAX_OPERATORS {
@@ -50,5 +72,5 @@ pub(super) fn rule_offsets(file: &SourceFile) -> Result<Vec<usize>, LoadError> {
             ));
         }
     }
-    Ok(offsets)
+    Ok(outline)
 }

@@ -51,6 +51,8 @@ pub(super) enum Shape {
     Test(Test),
     /// A test against an integer, in decimal. To a cache it is a read of the field.
     Number(Test, Read),
+    /// The value of the temporal block with this id.
+    Past(String),
     Opaque(Vec<Read>),
 }
 
@@ -81,6 +83,9 @@ impl Shape {
             "&&" => Self::All(vec![Self::of(left), Self::of(right)]),
             "||" => Self::Any(vec![Self::of(left), Self::of(right)]),
             "!" => Self::Not(Self::of(&operands["arg"]).into()),
+            "." if left["Var"] == "context" && operands["attr"].as_str()?.contains("__temporal_") => {
+                Self::Past(operands["attr"].as_str()?.into())
+            }
             "==" => equality()?,
             "!=" => Self::Not(equality()?.into()),
             "contains" => Self::any_of(right, left)?,
@@ -112,7 +117,17 @@ impl Shape {
             }
             Self::Not(inner) => inner.tests(!positive, visit),
             Self::Test(test) | Self::Number(test, _) => visit(test, positive),
-            Self::Opaque(_) => {}
+            Self::Past(_) | Self::Opaque(_) => {}
+        }
+    }
+
+    /// Whether a temporal block's truth helps the rule to match, if that is plain.
+    pub fn polarity(&self, block: &str) -> Option<bool> {
+        match self {
+            Self::All(parts) | Self::Any(parts) => parts.iter().find_map(|part| part.polarity(block)),
+            Self::Not(inner) => inner.polarity(block).map(|helps| !helps),
+            Self::Past(id) if id == block => Some(true),
+            _ => None,
         }
     }
 
@@ -130,7 +145,7 @@ impl Shape {
         match self {
             Self::All(parts) | Self::Any(parts) => parts.iter().flat_map(Self::reads).collect(),
             Self::Not(inner) => inner.reads(),
-            Self::Test(_) => Vec::new(),
+            Self::Test(_) | Self::Past(_) => Vec::new(),
             Self::Number(_, read) => vec![read],
             Self::Opaque(reads) => reads.iter().collect(),
         }
@@ -157,7 +172,7 @@ impl Shape {
             Self::Any(parts) => fold(parts, true),
             Self::Not(inner) => inner.truth(of).map(|truth| !truth),
             Self::Test(test) | Self::Number(test, _) => of(test),
-            Self::Opaque(_) => None,
+            Self::Past(_) | Self::Opaque(_) => None,
         }
     }
 }

@@ -30,7 +30,7 @@ struct Observed {
 }
 
 pub(super) struct Slice {
-    action: Action,
+    pub action: Action,
     policies: PolicySet,
     /// Indices of the policy's temporal blocks that these rules use.
     pub leaves: Vec<usize>,
@@ -92,7 +92,8 @@ impl Slice {
         let size = |value: &Value| match value {
             Value::Text(text) => text.len(),
             Value::Set(items) => items.iter().map(|item| item.len() + size_of::<String>()).sum(),
-            Value::Bool(_) | Value::Int(_) => 0,
+            Value::Bool(_) | Value::Int(_) | Value::Fraction(_) => 0,
+            Value::List(_) | Value::Record(_) => MAX_REMEMBERED_BYTES + 1,
         };
         if values.iter().flatten().map(size).sum::<usize>() > MAX_REMEMBERED_BYTES {
             return None;
@@ -105,6 +106,17 @@ impl Slice {
         Some(Observed { truths, values })
     }
 
+    fn in_small_units(&self) -> Result<PolicySet, String> {
+        let scale = |policy: &cedar_policy::Policy| {
+            let mut json = policy.to_json().map_err(|error| error.to_string())?;
+            super::tools::in_small_units(&mut json["conditions"])?;
+            cedar_policy::Policy::from_json(Some(policy.id().clone()), json)
+                .map_err(|error| error.to_string())
+        };
+        let policies = self.policies.policies().map(scale).collect::<Result<Vec<_>, _>>()?;
+        PolicySet::from_policies(policies).map_err(|error| error.to_string())
+    }
+
     fn ask_cedar(
         &mut self,
         event: &Event,
@@ -115,7 +127,17 @@ impl Slice {
         if self.policies.is_empty() {
             return Ok(Matches::default());
         }
-        let input = expression(schema::record(self.action, &event.input, labels));
+        let scaled = event
+            .input
+            .iter()
+            .any(|(_, value)| value.has_fraction())
+            .then(|| self.in_small_units())
+            .transpose()?;
+        let input = expression(match scaled {
+            Some(_) => schema::record_in_small_units(&event.input)
+                .ok_or("a number is too large to be beside a fraction")?,
+            None => schema::record(self.action, &event.input, labels),
+        });
         let leaves =
             history.iter().map(|(id, holds)| (id.to_string(), RestrictedExpression::new_bool(*holds)));
         let context = Context::from_pairs(leaves.chain([("input".to_owned(), input)]))
@@ -123,13 +145,18 @@ impl Slice {
         let [principal, action, resource] = self
             .scope
             .get_or_insert_with(|| {
-                [schema::PRINCIPAL, ("Box::Action", self.action.name()), schema::RESOURCE]
+                let (namespace, id) = self.action.qualified();
+                [schema::PRINCIPAL, (&format!("{namespace}::Action"), id), schema::RESOURCE]
                     .map(|(ty, id)| entity(ty, id))
             })
             .clone();
         let request =
             Request::new(principal, action, resource, context, None).map_err(|error| error.to_string())?;
-        let response = Authorizer::new().is_authorized(&request, &self.policies, &Entities::empty());
+        let response = Authorizer::new().is_authorized(
+            &request,
+            scaled.as_ref().unwrap_or(&self.policies),
+            &Entities::empty(),
+        );
         // Cedar skips a rule that fails, even a forbid.
         if let Some(error) = response.diagnostics().errors().next() {
             return Err(error.to_string());

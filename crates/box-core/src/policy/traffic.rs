@@ -4,13 +4,13 @@ use super::leaf::Leaf;
 use super::shape::{Read, Test};
 use super::{Matches, Policy, Rule};
 use crate::Reason;
-use crate::event::{Event, Value};
+use crate::event::{Event, Kind, Value};
 
 /// The fields of a request that a tunnel keeps out of sight.
 const INNER: [&str; 5] = ["method", "path", "query", "body_bytes", "intercepted"];
 
 /// How well the size of a body must be known.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Sizing {
     Unneeded,
     /// It can be decided again as it grows.
@@ -20,7 +20,7 @@ pub enum Sizing {
 }
 
 impl Rule {
-    fn uses(&self, field: &str) -> bool {
+    pub(super) fn uses(&self, field: &str) -> bool {
         let mut tested = false;
         self.shape.tests(true, &mut |test, _| tested |= test.field == field);
         let reads =
@@ -42,7 +42,7 @@ impl Rule {
         self.shape.holds(known) != Some(false)
     }
 
-    fn could_decide(&self, request: &Event, unknown: &[&str]) -> bool {
+    pub(super) fn could_decide(&self, request: &Event, unknown: &[&str]) -> bool {
         self.actions.contains(&request.action) && self.could_hold(request, unknown)
     }
 }
@@ -121,6 +121,12 @@ impl Policy {
     /// Whether some permit is for the requests to this host.
     pub(crate) fn permits_some_requests(&self, request: &Event) -> bool {
         self.rules.iter().any(|rule| !rule.forbids() && rule.could_decide(request, &INNER))
+    }
+
+    /// For each past event that some block looks for, whether the request could become it.
+    pub(crate) fn soughts(&self, request: &Event) -> Vec<bool> {
+        let sought = self.leaves.iter().flat_map(|leaf| &leaf.sought);
+        sought.map(|sought| Kind::LOGGED.iter().any(|&kind| sought.may_match_input(request, kind))).collect()
     }
 
     /// Whether history can change the verdict on this request.

@@ -54,17 +54,25 @@ pub(crate) fn is_web_server(bytes: &[u8]) -> Option<bool> {
 pub(crate) struct RequestFinder {
     /// The latest bytes, in capitals and with each run of blanks as one space.
     recent: u64,
+    /// Whether this word follows `GET`.
+    after_get: bool,
 }
 
 impl RequestFinder {
     pub fn finds(&mut self, bytes: &[u8]) -> bool {
-        const MARKS: [u64; 2] = [u64::from_be_bytes(*b"\0\0\0HTTP/"), u64::from_be_bytes(*b"\0\0\0GET /")];
+        // HTTP/0.9 has no version, and its target is a path or a URL of any scheme.
+        let is_mark = |recent: u64, after_get: bool| {
+            let [.., a, b, c, d, e] = recent.to_be_bytes();
+            matches!(&[a, b, c, d, e], b"HTTP/" | b"GET /") || (after_get && [c, d, e] == *b"://")
+        };
         bytes.iter().any(|&byte| {
             let byte = if matches!(byte, b'\t' | 0x0b | 0x0c) { b' ' } else { byte.to_ascii_uppercase() };
             if (byte, self.recent as u8) != (b' ', b' ') {
                 self.recent = (self.recent << 8 | u64::from(byte)) & 0xff_ffff_ffff;
             }
-            MARKS.contains(&self.recent)
+            self.after_get = self.recent as u32 == u32::from_be_bytes(*b"GET ")
+                || (self.after_get && !byte.is_ascii_whitespace());
+            is_mark(self.recent, self.after_get)
         })
     }
 }
@@ -91,7 +99,12 @@ mod tests {
 
     #[test]
     fn a_disguised_request_is_found() {
-        for (text, found) in [("x y hTTp/1.1", true), ("\nget \t /secret\n", true), ("GET key\r\n", false)] {
+        for (text, found) in [
+            ("x y hTTp/1.1", true),
+            ("\nget \t /secret\n", true),
+            ("GET  web+x://a/b", true),
+            ("GET key\r\nSET a b://c", false),
+        ] {
             let mut finder = RequestFinder::default();
             assert_eq!(text.as_bytes().chunks(1).any(|byte| finder.finds(byte)), found, "{text}");
         }

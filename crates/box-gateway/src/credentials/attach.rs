@@ -31,10 +31,11 @@ pub(crate) enum Selection {
 }
 
 /// A secret that a request is to get, if it is permitted.
+#[derive(Clone)]
 pub(crate) struct Attachment {
-    credential: Arc<Credential>,
+    pub(super) credential: Arc<Credential>,
     /// The user, if the client has sent the placeholder as a password and the secret is only that.
-    user: Option<Vec<u8>>,
+    pub(super) user: Option<Vec<u8>>,
 }
 
 pub(crate) struct Prepared<'a> {
@@ -182,7 +183,8 @@ impl Prepared<'_> {
                         scope.sign(head, payload, secret, identity, SystemTime::now())
                     },
                 );
-                return signed.ok_or(SecretError::Unsignable("a header or its target is not text"));
+                return signed
+                    .ok_or(SecretError::Unsignable("a header is not text, or its target is over 16 KiB"));
             }
         };
         let mut value = HeaderValue::try_from(value).map_err(|_| SecretError::Unsendable)?;

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use box_core::config::{Caller, Placement, Route, Source, Untrusted};
 use box_core::text::random_hex;
 use box_core::{HttpRequest, LoadError};
-use hyper::header::{ACCEPT_ENCODING, HeaderValue, SEC_WEBSOCKET_EXTENSIONS};
+use hyper::header::{ACCEPT_ENCODING, HeaderValue, RANGE, SEC_WEBSOCKET_EXTENSIONS};
 use hyper::{HeaderMap, Uri};
 use memchr::memmem::Finder;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
@@ -34,7 +34,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'
 const GIT_USER: &str = "x-access-token";
 
 /// The secrets of one run, which its sandboxes share. Nothing here has `Debug`.
-pub struct Secrets(Vec<(Route, Arc<Secret>)>);
+pub struct Secrets(Vec<(Route, Arc<Secret>)>, Arc<Surroundings>);
 
 /// The routes as one sandbox has them.
 pub struct Credentials(Vec<Arc<Credential>>);
@@ -56,7 +56,15 @@ impl Secrets {
             let new = || Arc::new(Secret::new(route.source.clone(), route.ttl, surroundings.clone()));
             all.push((route.clone(), shared.map_or_else(new, |(_, secret)| secret.clone())));
         }
-        Self(all)
+        Self(all, surroundings)
+    }
+
+    /// For a server that is given a secret itself. `place` is where its reference is written.
+    pub fn reveal(&self, source: &Source, place: &str) -> Result<String, LoadError> {
+        let value = Secret::new(source.clone(), None, self.1.clone()).load();
+        value
+            .map(|value| String::from_utf8_lossy(&value.text).into_owned())
+            .map_err(|error| unloadable(source, place, &error))
     }
 
     /// Reads each secret that the sandbox named `user` may use.
@@ -67,13 +75,7 @@ impl Secrets {
             let loaded = (usable || matches!(route.source, Source::Variable(_) | Source::File(_)))
                 .then(|| secret.load());
             let value = match loaded.transpose() {
-                Err(error) if usable => {
-                    let fix = match &route.source {
-                        Source::Variable(name) => format!("export {name} with the secret, for `box`"),
-                        _ => "correct `secret.ref`, or what it names".into(),
-                    };
-                    return Err(LoadError::about(&route.place, error.to_string(), fix));
-                }
+                Err(error) if usable => return Err(unloadable(&route.source, &route.place, &error)),
                 value => value.ok().flatten(),
             };
             if route.placement == Placement::Basic {
@@ -96,6 +98,14 @@ impl Secrets {
         }
         Ok(Credentials(all))
     }
+}
+
+fn unloadable(source: &Source, place: &str, error: &SecretError) -> LoadError {
+    let fix = match source {
+        Source::Variable(name) => format!("export {name} with the secret, for `box`"),
+        _ => "correct the reference, or what it names".into(),
+    };
+    LoadError::about(place, error.to_string(), fix)
 }
 
 /// What a sandbox signs with. The gateway drops that signature.
@@ -179,6 +189,12 @@ impl Credentials {
         routed.map_or(Selection::None, |credential| credential.select(request, headers))
     }
 
+    /// For a request of the box's own, which has no placeholder.
+    pub(crate) fn routed(&self, to: &Destination, path: &str) -> Option<Attachment> {
+        let routed = self.usable().find(|credential| credential.route.covers(&to.host, to.port, path));
+        routed.map(|credential| Attachment { credential: credential.clone(), user: None })
+    }
+
     /// For replies from a server that knows a secret.
     pub(crate) fn redactor(&self, from: &Destination) -> Option<Redactor> {
         let known = self.0.iter().filter(|credential| credential.route.reaches(&from.host, from.port));
@@ -189,11 +205,16 @@ impl Credentials {
             .map(Redactor::new)
     }
 
-    /// A secret could not be found in a compressed reply.
+    /// A secret could not be found in a reply that is compressed, or is asked for in pieces.
     pub(crate) fn ask_for_plain_replies(&self, to: &Destination, headers: &mut HeaderMap) {
         if self.redactor(to).is_some() {
             headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
             headers.remove(SEC_WEBSOCKET_EXTENSIONS);
+            // AWS's clients fetch a large object in pieces, and what it holds is not an echo.
+            let mut known = self.0.iter().filter(|credential| credential.route.reaches(&to.host, to.port));
+            if known.any(|credential| credential.route.placement != Placement::Signature) {
+                headers.remove(RANGE);
+            }
             for name in ["grpc-accept-encoding", "connect-accept-encoding"] {
                 if let Some(codings) = headers.get_mut(name) {
                     *codings = HeaderValue::from_static("identity");

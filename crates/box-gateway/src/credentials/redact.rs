@@ -98,18 +98,23 @@ impl Redactor {
         }
     }
 
-    /// What can be passed on now. Only a possible start of a secret waits, so events are not delayed.
+    /// What can be passed on now. A last word waits, since it could be the start of a secret. Whether it
+    /// really is must make no difference, or a sandbox could learn the secret by guessing a byte at a time.
     pub fn chunk(&mut self, chunk: Bytes) -> Bytes {
         let mut text = self.joined(chunk);
-        let secrets = || self.spellings.0.iter().map(Finder::needle);
-        let window = text.len().saturating_sub(secrets().next().map_or(0, <[u8]>::len));
-        let begun = |start: &usize| {
-            secrets().any(|secret| secret.len() > text.len() - start && secret.starts_with(&text[*start..]))
+        let secrets = &self.spellings.0;
+        let window =
+            text.len().saturating_sub(secrets.first().map_or(1, |longest| longest.needle().len()) - 1);
+        let in_word = |byte: &u8| {
+            byte.is_ascii_alphanumeric()
+                || b"%+-./:=\\_~".contains(byte)
+                || secrets.iter().any(|secret| secret.needle().contains(byte))
         };
-        let mut cut = (window..text.len()).find(begun).unwrap_or(text.len());
-        // A whole secret can reach into what is held back, which may also be the start of a longer one.
+        let mut cut =
+            text[window..].iter().rposition(|byte| !in_word(byte)).map_or(window, |last| window + last + 1);
+        // A whole secret can reach into that word, and must not be cut.
         let spans = |cut: usize| {
-            self.spellings.0.iter().find_map(|secret| {
+            secrets.iter().find_map(|secret| {
                 let from = cut.saturating_sub(secret.needle().len() - 1);
                 secret
                     .find(&text[from..])
@@ -119,7 +124,7 @@ impl Redactor {
             })
         };
         while let Some(end) = spans(cut) {
-            cut = (end..text.len()).find(begun).unwrap_or(text.len());
+            cut = end;
         }
         self.held = Bytes::copy_from_slice(&text.split_off(cut));
         self.redact(text, self.keeps_length)
@@ -173,6 +178,14 @@ mod tests {
     fn an_event_is_not_held_back() {
         let mut redactor = Redactor::new(Spellings::new(vec![b"sk-abab".to_vec()]));
         assert_eq!(redactor.chunk(Bytes::from_static(b"data: s\n\n")), "data: s\n\n");
+    }
+
+    #[test]
+    fn a_right_guess_is_held_back_no_more_than_a_wrong_one() {
+        for guess in ["echo _sk-ab", "echo _sk-zz"] {
+            let mut redactor = Redactor::new(Spellings::new(vec![b"sk-abababab".to_vec()]));
+            assert_eq!(redactor.chunk(Bytes::from_static(guess.as_bytes())), "echo ");
+        }
     }
 
     #[test]

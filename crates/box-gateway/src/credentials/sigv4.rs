@@ -15,6 +15,7 @@ use percent_encoding::percent_decode_str;
 use super::aws::Identity;
 use super::secret::SecretError;
 
+const MAX_TARGET: usize = 16 << 10;
 const PAYLOAD: &str = "x-amz-content-sha256";
 /// The parts of a signature, as headers or as parameters of a query.
 const SIGNATURE: [&str; 7] = [
@@ -94,6 +95,10 @@ impl Scope {
         identity: &Identity,
         time: SystemTime,
     ) -> Option<()> {
+        // The signer escapes the target again, and panics if that no longer fits a URI.
+        if head.uri.path_and_query()?.as_str().len() > MAX_TARGET {
+            return None;
+        }
         let mut settings = SigningSettings::default();
         if head.headers.remove(PAYLOAD).is_some() || self.is_s3() {
             settings.payload_checksum_kind = PayloadChecksumKind::XAmzSha256;

@@ -9,6 +9,7 @@ use box_core::{Ongoing, Outcome, Permit, Reason, Request, Standing};
 use hyper::header::HeaderValue;
 use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use nix::sys::socket::{setsockopt, sockopt};
 use rustls::pki_types::ServerName;
 use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::OwnedSemaphorePermit;
@@ -69,6 +70,14 @@ pub(crate) struct Dialled {
 
 async fn within<T>(patience: Duration, step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     timeout(patience, step).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
+}
+
+/// So that a path that has died, as when the machine changes networks, ends in an error and not a hang.
+fn kept_alive(stream: TcpStream) -> io::Result<Stream> {
+    setsockopt(&stream, sockopt::KeepAlive, &true)?;
+    setsockopt(&stream, sockopt::TcpKeepIdle, &30)?;
+    setsockopt(&stream, sockopt::TcpKeepInterval, &10)?;
+    Stream::tcp(stream)
 }
 
 /// The connection itself, after a reply that switches protocols.
@@ -160,7 +169,7 @@ impl Gateway {
             let (permit, ongoing) = self.permit_address(to, Some(address), named).await?;
             let patience = if index + 1 == addresses.len() { PATIENCE } else { HASTE };
             let connected =
-                within(patience, TcpStream::connect((address, to.port))).await.and_then(Stream::tcp);
+                within(patience, TcpStream::connect((address, to.port))).await.and_then(kept_alive);
             match conclude(permit, connected)? {
                 Ok(stream) => return Ok((stream, ongoing)),
                 Err(error) => failure = failure.or(Some(error)),
@@ -190,7 +199,7 @@ impl Gateway {
         let connect = async {
             let connected =
                 within(PATIENCE, TcpStream::connect((proxy.at.host.as_str(), proxy.at.port))).await;
-            let mut stream = connected.and_then(Stream::tcp).map_err(DialError::Proxy)?;
+            let mut stream = connected.and_then(kept_alive).map_err(DialError::Proxy)?;
             if proxy.encrypted {
                 stream = self.secure(stream, &proxy.at.host, Vec::new()).await.map_err(DialError::Proxy)?;
             }

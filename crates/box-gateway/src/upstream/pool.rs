@@ -1,8 +1,7 @@
 //! A sandbox's open connections to servers, which its clients share.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use box_core::Ongoing;
@@ -13,7 +12,7 @@ use hyper::header::{COOKIE, HOST, HeaderValue, PROXY_AUTHORIZATION};
 use hyper::http::request::Parts;
 use hyper::http::uri::{Authority, Scheme};
 use hyper::{Request, Response, Uri, Version};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep, timeout};
@@ -21,11 +20,14 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{DialError, Dialled, Wanted};
 use crate::directory::Destination;
 use crate::refusal::Refusal;
+use crate::stream::Stream;
 use crate::upload::Upload;
 use crate::{CONNECTION_WINDOW, Gateway, STREAM_WINDOW};
 
 /// An unused connection is closed after this, before a middlebox forgets it.
 const IDLE: Duration = Duration::from_secs(30);
+/// A connection in use that has been silent this long is checked. gRPC servers allow no more than that.
+const PING: Duration = Duration::from_secs(310);
 /// How long a request waits to share the connection that another is opening.
 const SHARING: Duration = Duration::from_secs(1);
 /// Streams on one connection, if its server allows as many. They share one flow-control window.
@@ -66,8 +68,17 @@ enum Sender {
 struct Facts {
     ongoing: Option<Mutex<Ongoing>>,
     forwarded: Option<Option<HeaderValue>>,
-    max_streams: Arc<AtomicUsize>,
+    multiplexed: Option<Weak<Mutex<Multiplexed>>>,
     slot: Mutex<Option<OwnedSemaphorePermit>>,
+}
+
+type Multiplexed = http2::Connection<TokioIo<Stream>, Upload, TokioExecutor>;
+
+impl Facts {
+    fn max_streams(&self) -> usize {
+        let connection = self.multiplexed.as_ref().and_then(Weak::upgrade);
+        connection.map_or(0, |connection| connection.lock().current_max_send_streams().min(MAX_STREAMS))
+    }
 }
 
 /// The use of a connection for one exchange.
@@ -104,7 +115,7 @@ impl Shelf {
             match sender {
                 Sender::Http1(_) => return Some(links.remove(index).0),
                 Sender::Http2(sender) if sender.is_closed() => drop(links.remove(index)),
-                Sender::Http2(sender) if Arc::strong_count(facts) <= facts.max_streams.load(Relaxed) => {
+                Sender::Http2(sender) if Arc::strong_count(facts) <= facts.max_streams() => {
                     *used = Instant::now();
                     return Some(Link { sender: Sender::Http2(sender.clone()), facts: facts.clone() });
                 }
@@ -188,19 +199,23 @@ fn refuses_protocol(error: &std::io::Error) -> bool {
 impl Link {
     /// The connection's task ends when its senders and replies are dropped. Its errors surface through those.
     async fn new(Dialled { stream, ongoing, forwarded, slot }: Dialled, shared: bool) -> hyper::Result<Self> {
-        let max_streams = Arc::new(AtomicUsize::new(MAX_STREAMS));
+        let mut multiplexed = None;
         let sender = if shared {
-            let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
+            let (sender, connection) = http2::Builder::new(TokioExecutor::new())
                 .initial_stream_window_size(STREAM_WINDOW)
                 .initial_connection_window_size(CONNECTION_WINDOW)
                 .max_header_list_size(MAX_RESPONSE_HEAD as u32)
+                .timer(TokioTimer::new())
+                .keep_alive_interval(PING)
+                .keep_alive_timeout(IDLE)
                 .handshake(TokioIo::new(stream))
                 .await?;
-            let max_streams = max_streams.clone();
+            let connection = Arc::new(Mutex::new(connection));
+            let driven = connection.clone();
             tokio::spawn(std::future::poll_fn(move |context| {
-                max_streams.store(connection.current_max_send_streams().min(MAX_STREAMS), Relaxed);
-                std::pin::Pin::new(&mut connection).poll(context)
+                std::pin::Pin::new(&mut *driven.lock()).poll(context)
             }));
+            multiplexed = Some(Arc::downgrade(&connection));
             Sender::Http2(sender)
         } else {
             let (sender, connection) = http1::Builder::new()
@@ -215,7 +230,7 @@ impl Link {
             Sender::Http1(sender)
         };
         let facts =
-            Facts { ongoing: ongoing.map(Mutex::new), forwarded, max_streams, slot: Some(slot).into() };
+            Facts { ongoing: ongoing.map(Mutex::new), forwarded, multiplexed, slot: Some(slot).into() };
         Ok(Self { sender, facts: facts.into() })
     }
 }

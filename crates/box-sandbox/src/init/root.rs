@@ -180,6 +180,9 @@ impl Root {
     fn mount_view(&mut self, view: &View) -> Result<(), SetupError> {
         let tree = &mut self.0;
         tree.bind(&pin(&view.private_home).during("opening the private home")?, &view.home, WRITABLE)?;
+        if let Some((installed, place)) = &view.package {
+            tree.bind(&pin(installed).during("opening the server's package")?, place, READ_ONLY)?;
+        }
 
         // In path order, so that a mount inside a cover inside a mount comes out on top.
         let mounts = view.mounts.iter().map(|mount| (&mount.path, Some(mount.writable)));

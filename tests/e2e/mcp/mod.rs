@@ -1,5 +1,13 @@
 //! The broker, between a client and a stdio server in its own sandbox.
 
+mod agents;
+mod http;
+mod import;
+mod protocol;
+mod real;
+mod tools;
+mod wrap;
+
 use serde_json::{Value, json};
 
 use crate::support::mock::{Mock, NETWORK};
@@ -24,7 +32,8 @@ for line in sys.stdin:
     if run == "crash":
         sys.exit("crashed")
     result = subprocess.getoutput(run) if run else line
-    print(json.dumps({"jsonrpc": "2.0", "id": message.get("id"), "result": result}), flush=True)
+    reply = {"id": message["id"], "result": result} if "id" in message else {"method": "notifications/echo", "params": result}
+    print(json.dumps({"jsonrpc": "2.0", **reply}), flush=True)
 "#;
 
 fn with_echo_server(config: &str, policy: &str) -> Project {
@@ -34,13 +43,48 @@ fn with_echo_server(config: &str, policy: &str) -> Project {
     project
 }
 
+/// `programs/tool_server.py` as `[mcp.my-tools]`, with these tools. `config` starts inside that table.
+fn with_tools(tools: Value, config: &str, policy: &str) -> Project {
+    let table = "[mcp.my-tools]\ntype = \"stdio\"\ncommand = [\"python3\", \"tools.py\"]\nworkspace = \"~/server\"\n\
+                 filesystem = { read = [\"~/server\"], write = [\"~/server\"] }\n";
+    let project = Project::new(&format!("{table}{config}"), &format!("{PERMIT_CALLS}{policy}"));
+    project.write("~/server/tools.py", include_str!("../programs/tool_server.py"));
+    project.write("~/server/tools.json", tools.to_string());
+    project
+}
+
+/// Definitions with no arguments.
+fn plain(names: &[&str]) -> Value {
+    names.iter().map(|name| json!({"name": name, "inputSchema": {"type": "object"}})).collect()
+}
+
+/// A call's result as JSON text, or its error's message.
+fn use_tool(session: &mut Running, name: &str, arguments: Value) -> String {
+    outcome(&call(session, "tools/call", json!({"name": name, "arguments": arguments})))
+}
+
+fn outcome(reply: &Value) -> String {
+    reply["error"]["message"].as_str().map_or_else(|| reply["result"].to_string(), String::from)
+}
+
+fn next(session: &mut Running) -> Value {
+    serde_json::from_str(&session.line()).unwrap()
+}
+
+fn forbid_call(condition: &str) -> String {
+    format!(
+        "@id(\"no\") forbid (principal, action == Box::Action::\"mcp:call\", resource) when {{ {} }};\n",
+        condition.replace("input.", "context.input.")
+    )
+}
+
 fn wrap(project: &Project, name: &str) -> Running {
     project.start(&["mcp", "wrap", name, "--config", "box.toml"])
 }
 
 fn exchange(session: &mut Running, line: &str) -> Value {
     session.send(line);
-    serde_json::from_str(&session.line()).unwrap()
+    next(session)
 }
 
 fn call(session: &mut Running, method: &str, params: Value) -> Value {
@@ -107,7 +151,7 @@ fn no_disguise_gets_a_forbidden_call_through() {
     let session = &mut wrap(&project, "echo");
     for disguise in [
         r#"{"id":1,"method":"tools/call","params":{"name":"read","name":"write_file"}}"#,
-        r#"[{"id":1,"method":"tools/call","params":{"name":"write_file"}}]"#,
+        r#"{"id":1,"method":"tools/call","params":{"name":"read","arguments":{"a":[{"b":1,"b":2}]}}}"#,
         "not json",
     ] {
         assert_has(exchange(session, disguise)["error"]["message"].as_str().unwrap(), "MCP frame refused");
@@ -116,7 +160,7 @@ fn no_disguise_gets_a_forbidden_call_through() {
     session.send(r#"{"method":"tools/call","params":{"name":"write_file"}}"#);
     assert_has(call(session, "ping", json!({}))["result"].as_str().unwrap(), "ping");
     assert_has(
-        exchange(session, r#"{"method":"tools/call","params":{"name":"read"}}"#)["result"].as_str().unwrap(),
+        exchange(session, r#"{"method":"tools/call","params":{"name":"read"}}"#)["params"].as_str().unwrap(),
         "read",
     );
 }

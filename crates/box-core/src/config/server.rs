@@ -1,0 +1,206 @@
+//! `[mcp.*]`, and the server that `box mcp wrap -- CMD` names without a table.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::package::Package;
+use super::{Caller, Config, Loader, MAX_TABLE_NAME, Process, Programs, Route, Source, raw};
+use crate::LoadError;
+use crate::host::{Host, HostPattern};
+use crate::launch::is_general_purpose;
+use crate::mcp::namespace_of;
+use crate::source::Mistake;
+use crate::text::sha256_hex;
+
+/// For a call, during which the server says nothing.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// A stdio server.
+#[derive(Clone, Debug)]
+pub struct Server {
+    pub process: Process,
+    pub timeout: Duration,
+    /// What it is given the real value of, by variable.
+    pub secrets: Vec<(String, Source, String)>,
+    /// What must be fetched before it can start.
+    pub package: Option<Package>,
+    /// Whether the command line named it, which counts as a permit for its calls.
+    pub ad_hoc: bool,
+}
+
+/// A Streamable HTTP server.
+#[derive(Clone, Debug)]
+pub struct Remote {
+    pub name: String,
+    hosts: Vec<HostPattern>,
+    /// Its first destination, as written.
+    pub address: String,
+    pub timeout: Duration,
+}
+
+impl Remote {
+    /// By host alone, since a server may answer at more spellings of its path than are known here.
+    pub fn serves(&self, host: &Host, port: u16) -> bool {
+        self.hosts.iter().any(|own| own.matches_web(host, port))
+    }
+
+    pub(super) fn overlaps(&self, pattern: &HostPattern) -> bool {
+        self.hosts.iter().any(|own| own.overlaps_any_port(pattern))
+    }
+}
+
+/// A server with no table.
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+pub struct AdHoc {
+    pub command: Vec<String>,
+    /// Variables to inherit.
+    pub env: Vec<String>,
+    pub timeout: Option<Duration>,
+}
+
+pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    let duration = text.parse::<jiff::SignedDuration>().ok().and_then(|own| own.try_into().ok());
+    duration.filter(|own: &Duration| own.as_secs() < 1 << 30).ok_or("write it like \"90s\" or \"10m\"")
+}
+
+/// The file that an interpreter is told to run.
+pub fn script_of(command: &[String], cwd: &Path) -> Option<PathBuf> {
+    let program = Path::new(command.first()?).file_name()?.to_str()?;
+    let first = command[1..].iter().find(|word| !word.starts_with('-'))?;
+    let interprets = is_general_purpose(program.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()));
+    Some(cwd.join(first)).filter(|script| interprets && script.is_file())
+}
+
+#[derive(Default)]
+pub(super) struct Servers {
+    pub local: BTreeMap<String, Server>,
+    pub remote: Vec<Remote>,
+    /// The secrets of the remote ones.
+    pub egress: Vec<(raw::Text, raw::Egress)>,
+}
+
+impl Loader<'_> {
+    pub(super) fn duration(&self, text: &raw::Text) -> Result<Duration, LoadError> {
+        parse_duration(text.get_ref()).map_err(|fix| self.at(text, Mistake::new("it is not a duration", fix)))
+    }
+
+    pub(super) fn servers(
+        &self,
+        tables: &raw::Table<raw::Process>,
+        state: &[PathBuf],
+    ) -> Result<Servers, LoadError> {
+        let (mut servers, mut namespaces) = (Servers::default(), vec!["Box".to_owned()]);
+        for (key, table) in tables {
+            let name = self.name(key, MAX_TABLE_NAME)?;
+            let cause =
+                "a policy could not tell its tools from another table's, or from the box's own actions";
+            self.require(key, !namespaces.contains(&namespace_of(&name)), cause, "rename it")?;
+            namespaces.push(namespace_of(&name));
+            let timeout = table.timeout.as_ref().map_or(Ok(DEFAULT_TIMEOUT), |text| self.duration(text))?;
+            if self.choice(&table.kind, &["stdio", "http"], &[])? == "http" {
+                let remote = self.remote(key, table, timeout, &servers.remote)?;
+                servers.remote.push(remote);
+                let egress = |secret| raw::Egress {
+                    destinations: table.destinations.clone(),
+                    protocol: None,
+                    secret,
+                    used_by: None,
+                };
+                servers.egress.extend(table.secret.clone().map(|secret| (key.clone(), egress(secret))));
+                continue;
+            }
+            let fix = "set `type = \"http\"`, or give a stdio server `network.allow` and `secrets`";
+            self.require(
+                key,
+                table.destinations.is_empty() && table.secret.is_none(),
+                "`destinations` and `secret` are for HTTP servers",
+                fix,
+            )?;
+            self.require(key, !table.command.is_empty(), "it has no command", "add `command`")?;
+            let process = Process { programs: Programs::Any, ..self.process(table, state)? };
+            let secret = |(variable, reference): (&raw::Text, &raw::Text)| {
+                let source = self.secret_source(reference)?;
+                self.require(
+                    reference,
+                    !matches!(source, Source::Aws { .. }),
+                    "AWS keys are not one value",
+                    "use an `[egress]` route",
+                )?;
+                Ok((self.variable(variable)?, source, self.file.place(reference.span().start)))
+            };
+            let secrets = table.secrets.iter().map(secret).collect::<Result<_, LoadError>>()?;
+            let package =
+                Package::of(&process.command).map_err(|mistake| self.at(&table.command[0], mistake))?;
+            servers.local.insert(name, Server { process, timeout, secrets, package, ad_hoc: false });
+        }
+        Ok(servers)
+    }
+
+    fn remote(
+        &self,
+        key: &raw::Text,
+        table: &raw::Process,
+        timeout: Duration,
+        others: &[Remote],
+    ) -> Result<Remote, LoadError> {
+        self.require(key, !table.destinations.is_empty(), "it has no destinations", "list its host")?;
+        let fix = "keep only `destinations`, `secret` and `timeout`";
+        self.require(key, !table.describes_process(), "an HTTP server has no process here", fix)?;
+        let mut hosts = Vec::new();
+        for text in &table.destinations {
+            let host = Route::host_of(text.get_ref()).map_err(|mistake| self.at(text, mistake))?;
+            let shared = others.iter().flat_map(|other| &other.hosts).any(|other| other.overlaps(&host));
+            self.require(
+                text,
+                !shared,
+                "another server has this host, and servers are told apart by host",
+                "merge the two",
+            )?;
+            hosts.push(host);
+        }
+        Ok(Remote {
+            name: key.get_ref().clone(),
+            hosts,
+            address: table.destinations[0].get_ref().clone(),
+            timeout,
+        })
+    }
+}
+
+impl Config {
+    /// Adds the server, under a name that is taken from its package, script or program.
+    pub(super) fn add_ad_hoc(
+        &mut self,
+        wanted: &AdHoc,
+        mut process: Process,
+        caller: &Caller,
+    ) -> Result<(), LoadError> {
+        let package =
+            Package::of(&wanted.command).map_err(|mistake| mistake.about("the server's command"))?;
+        let script = script_of(&wanted.command, &caller.cwd).filter(|_| package.is_none());
+        let file = script.as_deref().unwrap_or(Path::new(wanted.command.first().map_or("", String::as_str)));
+        let stem = package
+            .as_ref()
+            .map_or(file.file_stem().unwrap_or_default().to_string_lossy(), |own| own.name().into());
+        let stem = stem.replace(|c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c), "-");
+        let mut name = stem[..stem.len().min(MAX_TABLE_NAME)].to_owned();
+        while self.server_names().chain(["Box", ""]).any(|other| namespace_of(other) == namespace_of(&name)) {
+            name += "-cli";
+        }
+        if let Some(script) = &script {
+            process.grants.push(self.new_grant("the server's script", script, super::Right::Read)?);
+        }
+        let identity = format!("{:?}{script:?}", wanted.command);
+        process.instance = Some(sha256_hex(identity.as_bytes())[..12].to_owned());
+        (process.command, process.env_pass, process.programs) =
+            (wanted.command.clone(), wanted.env.clone(), Programs::Any);
+        let timeout = wanted.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        self.mcp.insert(name, Server { process, timeout, secrets: Vec::new(), package, ad_hoc: true });
+        Ok(())
+    }
+
+    pub fn server_names(&self) -> impl Iterator<Item = &str> {
+        self.mcp.keys().chain(self.remotes.iter().map(|remote| &remote.name)).map(String::as_str)
+    }
+}

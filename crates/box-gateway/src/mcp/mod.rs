@@ -1,0 +1,249 @@
+//! Streamable HTTP: carries the frames of an MCP server's exchanges to the broker, and acts on its word.
+
+mod bridge;
+mod events;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use box_core::mcp::{Claims, Conversation, Handled, MAX_MESSAGE, Onward};
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
+use hyper::http::response::Parts;
+use hyper::{HeaderMap, Method, Response};
+use tokio::time::timeout;
+
+use self::events::Events;
+use crate::forward::{Answered, Outbound, Unanswered};
+use crate::refusal::Refusal;
+use crate::reply::{Reply, ReplyError};
+use crate::upload::Upload;
+
+const METHOD: &str = "mcp-method";
+const NAME: &str = "mcp-name";
+/// For a message of the box's own.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// One exchange with an MCP server.
+#[derive(Clone)]
+pub(crate) struct Brokered(pub Arc<dyn Conversation>);
+
+fn content_type(headers: &HeaderMap) -> String {
+    let kinds = headers
+        .get_all(CONTENT_TYPE)
+        .iter()
+        .map(|kind| String::from_utf8_lossy(kind.as_bytes()).to_ascii_lowercase());
+    kinds.collect::<Vec<_>>().join(",")
+}
+
+/// Whether a body would be read as other text than its bytes say in UTF-8.
+fn is_encoded(headers: &HeaderMap) -> bool {
+    let other =
+        |charset: &str| !charset.trim_start_matches(['=', ' ', '"']).replace('-', "").starts_with("utf8");
+    headers.get_all(CONTENT_ENCODING).iter().any(|coding| coding != "identity")
+        || content_type(headers).split("charset").skip(1).any(other)
+}
+
+fn claims(headers: &HeaderMap) -> Claims {
+    let claim = |name| {
+        let values: Vec<_> =
+            headers.get_all(name).iter().map(|value| String::from_utf8_lossy(value.as_bytes())).collect();
+        let text = (!values.is_empty()).then(|| values.join(","))?;
+        let encoded =
+            text.strip_prefix("=?base64?").and_then(|rest| STANDARD.decode(rest.strip_suffix("?=")?).ok());
+        Some(encoded.map_or(text, |bytes| String::from_utf8_lossy(&bytes).into_owned()))
+    };
+    Claims { method: claim(METHOD), name: claim(NAME) }
+}
+
+async fn whole(mut body: Reply) -> Result<Bytes, ReplyError> {
+    let mut collected = Vec::new();
+    while let Some(frame) = body.frame().await.transpose()? {
+        collected.extend_from_slice(&frame.into_data().unwrap_or_default());
+        if collected.len() > MAX_MESSAGE {
+            return Err(ReplyError::LargeMessage);
+        }
+    }
+    Ok(collected.into())
+}
+
+impl Outbound {
+    /// Posts a message of the box's own in the client's session. `hear` gets each frame until it returns true.
+    async fn post(&self, message: Vec<u8>, mut hear: impl Hearer) -> Result<Parts, Refusal> {
+        let mut own = self.clone();
+        let method = serde_json::from_slice::<serde_json::Value>(&message).ok();
+        let method = method.and_then(|message| HeaderValue::try_from(message["method"].as_str()?).ok());
+        let headers = &mut own.head.headers;
+        let particular = |name: &str| {
+            name.starts_with("mcp-param-")
+                || [METHOD, NAME, "last-event-id", "content-length"].contains(&name)
+        };
+        let names: Vec<_> = headers.keys().filter(|name| particular(name.as_str())).cloned().collect();
+        names.into_iter().for_each(|name| drop(headers.remove(name)));
+        headers.extend(method.map(|method| (hyper::header::HeaderName::from_static(METHOD), method)));
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
+        own.head.method = Method::POST;
+        let mut upload = Upload::default();
+        upload.replace(message.into());
+        let exchange = async {
+            let answered = own.ask(&mut upload).await.map_err(|unanswered| unanswered.refusal)?;
+            let (head, body) = own.relay(answered).await?.into_parts();
+            if !content_type(&head.headers).contains("text/event-stream") {
+                hear.frame(whole(body).await?).await;
+                return Ok(head);
+            }
+            let mut events = Events::new(body);
+            while let Some(event) = events.next().await? {
+                if let Some(message) = event.message()
+                    && hear.frame(message).await
+                {
+                    break;
+                }
+            }
+            Ok(head)
+        };
+        timeout(PATIENCE, exchange).await.unwrap_or(Err(Refusal::Late))
+    }
+}
+
+/// Takes the frames of a reply, and says when it has had enough.
+trait Hearer: Send {
+    fn frame(&mut self, frame: Bytes) -> impl Future<Output = bool> + Send;
+}
+
+impl Hearer for () {
+    async fn frame(&mut self, _: Bytes) -> bool {
+        true
+    }
+}
+
+impl Hearer for &Brokered {
+    /// The broker keeps the reply to its own request from going onward.
+    async fn frame(&mut self, frame: Bytes) -> bool {
+        matches!(
+            self.run(move |broker| broker.server_said(&frame)).await,
+            Handled { onward: Onward::Nothing, back: None, .. }
+        )
+    }
+}
+
+impl Brokered {
+    async fn run<T: Send + 'static>(&self, step: impl FnOnce(&dyn Conversation) -> T + Send + 'static) -> T {
+        let conversation = self.0.clone();
+        tokio::task::spawn_blocking(move || step(&*conversation))
+            .await
+            .expect("the runtime lives as long as the process")
+    }
+
+    /// Sends what the broker lets through of the request.
+    pub async fn ask(&self, outbound: &mut Outbound, upload: &mut Upload) -> Result<Answered, Unanswered> {
+        let frame = upload.whole(MAX_MESSAGE as u64, &outbound.gateway.scratch).await?;
+        let frame = frame.ok_or(Refusal::Frame("it is larger than the limit of 64 MiB"))?;
+        let headers = &mut outbound.head.headers;
+        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        // A login to the same host sends forms, which no JSON parser would read.
+        let is_form = content_type(headers).starts_with("application/x-www-form")
+            && frame.first().is_some_and(u8::is_ascii_lowercase);
+        if !frame.is_empty() && is_encoded(headers) {
+            return Err(Refusal::Frame("it is compressed, or is not UTF-8").into());
+        } else if frame.is_empty() || is_form {
+            return outbound.ask(upload).await;
+        }
+        let (claims, mut failure) = (claims(headers), None);
+        while let Some(question) = self
+            .run({
+                let frame = frame.clone();
+                move |broker| broker.question(&frame)
+            })
+            .await
+        {
+            failure = outbound.post(question, self).await.err();
+        }
+        // It says more than that the tools could not be listed.
+        if let Some(refusal @ (Refusal::Unreachable(_) | Refusal::Connection(_) | Refusal::Secret(_))) =
+            failure
+        {
+            return Err(refusal.into());
+        }
+        match self.run(move |broker| broker.client_said(&frame, &claims)).await {
+            Handled { onward: Onward::Unchanged, .. } => {}
+            Handled { onward: Onward::Changed(frame), back: None, .. } => {
+                outbound.head.headers.remove(CONTENT_LENGTH);
+                upload.replace(frame.into());
+            }
+            Handled { back: Some(answer), rule, .. } => return Err(Refusal::Broker { answer, rule }.into()),
+            Handled { .. } => return Err(Refusal::Frame("the policy does not permit it").into()),
+        }
+        timeout(self.0.patience(), outbound.ask(upload))
+            .await
+            .unwrap_or(Err(Unanswered { refusal: Refusal::Late, sent: true }))
+    }
+
+    /// What the broker lets through of the reply.
+    pub async fn relay(
+        self,
+        outbound: Outbound,
+        response: Response<Reply>,
+    ) -> Result<Response<Reply>, Refusal> {
+        let (mut head, body) = response.into_parts();
+        let kind = content_type(&head.headers);
+        let streams = kind.contains("text/event-stream");
+        let answers = kind.contains("json") && outbound.head.method == Method::POST;
+        if !streams && !answers {
+            return Ok(Response::from_parts(head, body));
+        } else if is_encoded(&head.headers) || (streams && kind.contains("json")) {
+            return Err(Refusal::BadReply("the broker could not read it as its client would"));
+        }
+        head.headers.remove(CONTENT_LENGTH);
+        if !streams {
+            let frame = timeout(self.0.patience(), whole(body)).await.map_err(|_| Refusal::Late)??;
+            return match self.hear(&outbound, frame.clone()).await {
+                Onward::Changed(changed) => Ok(Response::from_parts(head, Bytes::from(changed).into())),
+                // A failure that is not in JSON-RPC is HTTP's own, and no client reads it as a message.
+                Onward::Nothing if head.status.is_success() && frame.len() > "null".len() => {
+                    Err(Refusal::BadReply("it is not an answer to the request"))
+                }
+                _ => Ok(Response::from_parts(head, frame.into())),
+            };
+        }
+        let (sender, piped) = Reply::piped();
+        tokio::spawn(async move {
+            let mut events = Events::new(body);
+            let pass = async {
+                while let Some(event) = events.next().await? {
+                    let onward = match event.message() {
+                        Some(message) => self.hear(&outbound, message).await,
+                        None => Onward::Unchanged,
+                    };
+                    let bytes = match onward {
+                        Onward::Unchanged => event.0,
+                        Onward::Changed(message) => event.with(Some(&message)),
+                        Onward::Nothing => event.with(None),
+                    };
+                    let _ = sender.send(Ok(bytes)).await;
+                }
+                Ok(())
+            };
+            tokio::select! {
+                passed = pass => if let Err(error) = passed {
+                    let _ = sender.send(Err(error)).await;
+                },
+                () = sender.closed() => {}
+            }
+        });
+        Ok(Response::from_parts(head, piped))
+    }
+
+    async fn hear(&self, outbound: &Outbound, frame: Bytes) -> Onward {
+        let Handled { onward, back, .. } = self.run(move |broker| broker.server_said(&frame)).await;
+        if let Some(refusal) = back {
+            // If it does not arrive, the server is left to give up waiting.
+            let _ = outbound.post(refusal, ()).await;
+        }
+        onward
+    }
+}

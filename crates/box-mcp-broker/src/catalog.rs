@@ -1,0 +1,189 @@
+//! What is known of a server's tools: their pins, their rules, and which may be shown or called.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use box_core::mcp::{Broker, ToolRules};
+use box_core::text::{clip, printable};
+use box_core::{Actor, Reason, Request, Standing};
+use parking_lot::Mutex;
+use serde_json::Value as Json;
+use serde_json::value::RawValue;
+
+use crate::pins::{Change, Pins};
+use crate::session::Session;
+
+/// A call that is refused for what the list said has the server asked again, at most this often.
+const RELISTING: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Transport {
+    Stdio,
+    Http,
+}
+
+/// One server, as all of a client's sessions with it see it.
+pub struct Server {
+    pub(crate) actor: Actor,
+    pub(crate) name: String,
+    pub(crate) transport: Transport,
+    /// For a call, during which it says nothing.
+    pub(crate) timeout: Duration,
+    /// What the configuration says about its calls.
+    standing: Standing,
+    pins: Pins,
+    /// Tells the person something, on one line.
+    notify: Box<dyn Fn(&str) + Send + Sync>,
+    catalog: Mutex<Catalog>,
+}
+
+/// The rules that a call must also pass, or why there can be no call.
+pub(crate) type Listed = Result<Option<Arc<ToolRules>>, Reason>;
+
+#[derive(Default)]
+struct Catalog {
+    tools: HashMap<String, Listed>,
+    /// When the broker's own listing last ended, and whether it was whole.
+    listed: Option<(Instant, bool)>,
+}
+
+impl Server {
+    pub fn new(actor: Actor, name: &str, transport: Transport, timeout: Duration, pins: Pins) -> Self {
+        let notify = Box::new(|text: &str| tracing::info!("{text}"));
+        Self {
+            actor,
+            name: name.into(),
+            transport,
+            timeout,
+            standing: Standing::Undecided,
+            pins,
+            notify,
+            catalog: Mutex::default(),
+        }
+    }
+
+    /// Its calls need no permit. A forbid still denies them.
+    pub fn permitted(self) -> Self {
+        Self { standing: Standing::Granted("command"), ..self }
+    }
+
+    pub fn notifying(self, notify: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { notify: Box::new(notify), ..self }
+    }
+
+    pub fn into_broker(self) -> Broker {
+        let server = Arc::new(self);
+        Arc::new(move || Arc::new(Session::new(server.clone())))
+    }
+
+    pub(crate) fn request(&self, method: &str, item: Option<(&'static str, &str)>) -> Request {
+        Request::mcp(&self.name, method, item).with_standing(self.standing.clone())
+    }
+
+    pub(crate) fn say(&self, text: &str) {
+        (self.notify)(&format!("mcp.{}: {text}", self.name));
+    }
+
+    /// The server has said that its tools have changed.
+    pub(crate) fn forget(&self) {
+        *self.catalog.lock() = Catalog::default();
+    }
+
+    pub(crate) fn needs_listing(&self, tool: &str) -> bool {
+        let catalog = self.catalog.lock();
+        match catalog.listed {
+            _ if matches!(catalog.tools.get(tool), Some(Ok(_))) => false,
+            None => true,
+            Some((time, _)) => {
+                drop(catalog);
+                time.elapsed() > RELISTING && self.tool(tool).is_err()
+            }
+        }
+    }
+
+    pub(crate) fn end_listing(&self, whole: bool) {
+        let mut catalog = self.catalog.lock();
+        let first = catalog.listed.replace((Instant::now(), whole)).is_none();
+        let named = self.actor.policy().tools_named(&self.name);
+        let missing: Vec<_> =
+            named.into_iter().filter(|name| whole && first && !catalog.tools.contains_key(*name)).collect();
+        drop(catalog);
+        missing.iter().for_each(|name| {
+            self.say(&format!("the policy names the tool `{}`, which it does not list", printable(name)))
+        });
+    }
+
+    /// A tool that is not listed is the server's to refuse, unless a rule or a pin could be avoided that way.
+    pub(crate) fn tool(&self, name: &str) -> Listed {
+        let catalog = self.catalog.lock();
+        if let Some(listed) = catalog.tools.get(name) {
+            return listed.clone();
+        }
+        let whole = catalog.listed.is_some_and(|(_, whole)| whole);
+        let (policy, withholds) = (self.actor.policy(), catalog.tools.values().any(Result::is_err));
+        drop(catalog);
+        let why = if whole {
+            (withholds || policy.tells_tools_apart(&self.name))
+                .then_some("The server does not list this tool.")
+        } else {
+            let pinned = self.pins.see(&[]).map_or(true, |accepted| !accepted.is_empty());
+            (pinned || !policy.tools_named(&self.name).is_empty())
+                .then_some("The server did not answer `tools/list`, so this tool cannot be checked.")
+        };
+        why.map_or(Ok(None), |why| Err(Reason::new("unlisted", why)))
+    }
+
+    /// Takes in a page of `tools/list`, and returns the tools that the client may see.
+    pub(crate) fn learn<'a>(&self, page: &[&'a RawValue]) -> Result<Vec<&'a str>, String> {
+        let read = |raw: &&'a RawValue| {
+            let mut definition: Json = serde_json::from_str(raw.get()).ok()?;
+            // It is not shown to the model, and may differ from one list to the next.
+            definition.as_object_mut()?.shift_remove("_meta");
+            Some((definition["name"].as_str()?.to_owned(), definition, raw.get()))
+        };
+        let tools: Vec<_> = page.iter().filter_map(read).collect();
+        let listed: Vec<_> = tools.iter().map(|(name, definition, _)| (name.as_str(), definition)).collect();
+        let accepted = self.pins.see(&listed).map_err(|error| error.to_string())?;
+        let (policy, mut shown) = (self.actor.policy(), Vec::new());
+        for (name, definition, text) in &tools {
+            let change = accepted
+                .get(name)
+                .filter(|own| *own != definition)
+                .map(|own| Change::new(name, own, definition));
+            let listed = match &change {
+                Some(_) => Err(Reason::new(
+                    "pinned",
+                    format!(
+                        "This tool's definition has changed since it was first used, so it is withheld until a person has run \
+                     `box mcp accept {}`.",
+                        self.name
+                    ),
+                )),
+                None => ToolRules::new(policy, &self.name, name, &|name| accepted.get(name))
+                    .map(|rules| rules.map(Arc::new)),
+            };
+            let request = self.request("tools/call", Some(("tool", name)));
+            let before = self.catalog.lock().tools.insert(name.clone(), listed.clone());
+            match listed {
+                Ok(rules) if rules.as_ref().is_some_and(|rules| rules.is_always_forbidden(policy)) => {}
+                Ok(_) => shown.extend((!self.actor.never_permits(request)).then_some(*text)),
+                Err(_) if matches!(before, Some(Err(_))) => {}
+                Err(reason) => {
+                    let _ = self.actor.verify(request.with_standing(Standing::Refused(reason.clone())));
+                    self.say(&format!(
+                        "`{}`: {}",
+                        printable(&clip(name, 200)),
+                        printable(reason.description.as_deref().unwrap_or_default())
+                    ));
+                    change
+                        .iter()
+                        .flat_map(Change::lines)
+                        .take(20)
+                        .for_each(|line| self.say(&clip(&line, 1000)));
+                }
+            }
+        }
+        Ok(shown)
+    }
+}
