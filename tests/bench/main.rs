@@ -3,6 +3,7 @@
 //! `cargo bench` runs every part; `cargo bench -- NAME` runs those whose name holds NAME.
 #![expect(clippy::unwrap_used, reason = "a benchmark fails by panicking")]
 
+mod decisions;
 mod gateway;
 mod load;
 mod mcp;
@@ -19,12 +20,15 @@ fn main() {
         return load::main();
     }
     let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
-    let parts: [(&str, fn()); 9] = [
+    let parts: [(&str, fn()); 12] = [
         ("startup", startup::time),
         ("idle-memory", startup::memory),
         ("mediation-idle", || mediation::time(0)),
         ("mediation-busy", || mediation::time(std::thread::available_parallelism().unwrap().get())),
         ("mediation-memory", mediation::memory),
+        ("decisions-files", decisions::files),
+        ("decisions-growth", decisions::growth),
+        ("decisions-stored", decisions::stored),
         ("gateway-rates", gateway::time),
         ("gateway-streams", gateway::streams),
         ("mcp-calls", mcp::calls),

@@ -35,7 +35,7 @@ unless temporal {
 "#;
 
 /// Beside the one permit that every project has.
-fn project(plain_rules: usize, history: bool) -> Project {
+pub fn project(plain_rules: usize, history: bool) -> Project {
     let rule = |n| {
         format!(
             "forbid (principal, action == Box::Action::\"fs:read\", resource) when {{ context.input.path like \"*/secret-{n}/*\" }};\n"

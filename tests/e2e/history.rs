@@ -16,7 +16,7 @@ when temporal { formerly within 24h Box::Action::"fs:read"::response{ input.labe
 unless { context.input.host == "model.test" };
 "#;
 
-const THREE_POSTS: &str = r#"
+pub const THREE_POSTS: &str = r#"
 @id("incident_channel")
 @description("At most three posts in ten minutes. Wait, then post once.")
 forbid (principal, action == Box::Action::"http:request", resource)
@@ -105,7 +105,7 @@ fn a_rule_lapses_with_its_window() {
     assert_eq!(project.sh(&script).succeeds(), "403 200 ");
 }
 
-fn post(api: &Mock, query: &str) -> String {
+pub fn post(api: &Mock, query: &str) -> String {
     format!(
         "curl -so /dev/null -w '%{{http_code}}\\n' -d hello '{}/api/chat.postMessage{query}'",
         api.url("api.test")
@@ -129,20 +129,6 @@ fn three_posts_pass_and_the_fourth_is_refused() {
     );
     assert_eq!(api.seen().len(), 4);
     project.sh(&format!("curl -sf -d hello {url}/api/other")).succeeds();
-}
-
-#[test]
-fn posts_made_at_once_cannot_overspend() {
-    let api = Mock::new(|_| {
-        std::thread::sleep(std::time::Duration::from_millis(50));
-        reply(200, "")
-    });
-    let project = Project::new(NETWORK, THREE_POSTS).with_mocks();
-    let statuses = project.sh(&format!("for _ in $(seq 20); do {} & done; wait", post(&api, ""))).succeeds();
-    assert_eq!(
-        (statuses.matches("200").count(), statuses.matches("403").count(), api.seen().len()),
-        (3, 17, 3)
-    );
 }
 
 #[test]
@@ -236,18 +222,4 @@ fn links_cannot_be_changed_to_shed_a_label_or_the_history() {
         let _ = project.sh(change).fails("[policy: own_files]");
     }
     project.sh("ln -s store other && rm other").succeeds();
-}
-
-#[test]
-fn a_new_rule_says_from_when_it_holds() {
-    let project = labelled(NO_EGRESS);
-    assert_eq!(project.sh("true").stderr, "");
-    project.configure(CUSTOMER_LABEL, &format!("{THREE_POSTS}{NO_EGRESS}"));
-    let notices = project.sh("true").stderr;
-    assert!(
-        notices.starts_with("box: notice: the rule `incident_channel` is new or edited, so it holds from 2")
-            && notices.lines().count() == 1,
-        "{notices}"
-    );
-    assert_eq!(project.sh("true").stderr, "");
 }

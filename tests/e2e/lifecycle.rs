@@ -103,10 +103,8 @@ fn a_running_box_refuses_other_files_with_the_way_out() {
         .fails("fix:")
         .exits(125);
     project.run(&["exec", "--config", "other.toml", "--name", "second", "--", "true"]).succeeds();
-    project.configure("", "// edited");
-    project.sh("true").fails("before they were edited").exits(125);
     first.finish().succeeds();
-    project.sh("true").succeeds();
+    project.run(&["exec", "--config", "other.toml", "--", "true"]).succeeds();
 }
 
 #[test]

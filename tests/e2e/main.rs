@@ -12,6 +12,7 @@ mod history;
 mod launches;
 mod lifecycle;
 mod mcp;
+mod policy;
 mod protected;
 mod records;
 mod sockets;

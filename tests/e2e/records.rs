@@ -55,8 +55,8 @@ fn each_line_is_versioned_and_chained_to_the_one_before() {
     let (mut previous, mut records) = (String::new(), Vec::new());
     for line in std::fs::read_to_string(&file).unwrap().lines() {
         let record: Value = serde_json::from_str(line).unwrap();
-        assert_eq!((&record["v"], &record["prev"]), (&1.into(), &previous.into()));
-        previous = sha256_hex(line.as_bytes());
+        previous = sha256_hex((previous + line.rsplit_once(",\"hash\":").unwrap().0).as_bytes());
+        assert_eq!((&record["v"], &record["hash"]), (&1.into(), &previous.as_str().into()));
         records.push(record);
     }
     let kinds: Vec<_> = records.iter().map(|record| record["kind"].as_str().unwrap()).collect();

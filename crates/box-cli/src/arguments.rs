@@ -41,6 +41,18 @@ pub enum Command {
     },
     /// Show what was decided
     Log(LogOptions),
+    /// Show what a running box enforces now
+    Status(Format),
+    /// Explain why a path or a URL is reachable or not, or the last denials
+    Why {
+        #[arg(value_name = "PATH|URL")]
+        target: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Work with the history that rules look back on
+    #[command(subcommand)]
+    History(HistoryCommand),
     /// Work with MCP servers
     #[command(subcommand)]
     Mcp(McpCommand),
@@ -78,7 +90,67 @@ pub enum McpCommand {
 }
 
 #[derive(Subcommand)]
+pub enum HistoryCommand {
+    /// Forget it, and record that
+    Reset {
+        /// Do not ask for confirmation
+        #[arg(long)]
+        yes: bool,
+    },
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Format {
+    /// One JSON object a line
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
 pub enum PolicyCommand {
+    /// Report errors, and rules that probably do not mean what they seem to
+    Check {
+        /// Check this file in place of the box's policy
+        #[arg(value_name = "FILE")]
+        policy: Option<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print every rule in effect, with its origin
+    Show(Format),
+    /// Decide a request without making it: exits 0 on permit and 1 on deny
+    Eval {
+        /// Such as http:request, or SERVER::TOOL
+        action: String,
+        #[arg(value_name = "FIELD=VALUE")]
+        fields: Vec<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Run scenarios of timed requests and expected verdicts
+    Test {
+        /// [default: each *.test.toml beside the configuration]
+        files: Vec<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the verdicts of a recorded run that the present rules would flip
+    Replay {
+        /// [default: the last]
+        #[arg(long, value_name = "ID")]
+        run: Option<String>,
+        /// Try this file in place of the box's policy
+        #[arg(long, value_name = "FILE")]
+        policy: Option<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print permits for what a run was denied, for you to review
+    Learn {
+        /// [default: the last]
+        #[arg(long, value_name = "ID")]
+        run: Option<String>,
+    },
     /// Ask the MCP servers for their tools, and write the schemas that a policy is validated against
     GenerateSchema {
         /// Where to write actions.cedarschema and events.dwschema
@@ -142,7 +214,9 @@ pub struct LogOptions {
     /// Only this run
     #[arg(long, value_name = "ID")]
     pub run: Option<String>,
-    /// One JSON object a line
-    #[arg(long)]
-    pub json: bool,
+    /// Check that no line has been edited, removed or moved
+    #[arg(long, conflicts_with_all = ["follow", "denied"])]
+    pub verify: bool,
+    #[command(flatten)]
+    pub format: Format,
 }

@@ -28,37 +28,38 @@ impl BoxDir {
         for directory in [this.0.join("run"), this.records()] {
             create_private(&directory)?;
         }
-        // Whoever owns it could listen in the supervisor's place, and be sent the user's secrets.
-        for directory in [&this.0, &this.0.join("run")] {
-            if directory.metadata().during(directory.display())?.uid() != nix::unistd::getuid().as_raw() {
-                return Err(Error::ForeignDirectory(directory.clone()));
-            }
-        }
         Ok(this)
     }
 
     pub fn private(&self) -> PathBuf {
-        self.0.join("private")
+        self.0.join(box_core::config::PRIVATE)
     }
 
     pub fn pins(&self) -> PathBuf {
-        self.0.join("private/pins")
+        self.private().join("pins")
     }
 
     pub fn records(&self) -> PathBuf {
-        self.0.join("private/records")
-    }
-
-    pub fn history(&self) -> PathBuf {
-        self.0.join("private/history")
+        box_core::records::files::directory(&self.private())
     }
 
     pub fn supervisor_log(&self) -> PathBuf {
         self.0.join("run/supervisor.log")
     }
 
+    /// False if nothing has ever been run in it.
+    pub fn exists(&self) -> bool {
+        self.0.join("run").exists()
+    }
+
     pub fn open_run(&self) -> Result<RunDir, Error> {
         let path = self.0.join("run");
+        // Whoever owns it could listen in the supervisor's place, and be sent the user's secrets.
+        for directory in [&self.0, &path] {
+            if directory.metadata().during(directory.display())?.uid() != nix::unistd::getuid().as_raw() {
+                return Err(Error::ForeignDirectory(directory.clone()));
+            }
+        }
         File::open(&path).map(RunDir).during(format_args!("cannot open {}", path.display()))
     }
 }

@@ -23,6 +23,8 @@ pub enum Error {
     Setup(#[from] box_sandbox::SetupError),
     #[error(transparent)]
     Certificate(#[from] box_gateway::CertificateError),
+    #[error(transparent)]
+    Workbench(#[from] box_core::workbench::Error),
     #[error("{step}: {source}")]
     Io { step: String, source: io::Error },
     /// The supervisor's error, as its client got it.
@@ -51,7 +53,7 @@ pub enum Error {
     NoPins(String),
     #[error(transparent)]
     Pins(#[from] box_mcp_broker::PinError),
-    #[error("this is inside a box, where only `box mcp wrap NAME` works")]
+    #[error("this is inside a box, where only `box why` and `box mcp wrap NAME` work")]
     Inside,
     #[error("`{}` runs here only as a tool, and no `[tool.*]` command starts with these arguments", printable(.0))]
     NoTool(String),
@@ -70,6 +72,8 @@ pub enum Error {
         "this box is running with {0}\n  fix: end its runs first, or give this one its own `name` or `box_dir`"
     )]
     OtherSources(String),
+    #[error("the configuration now names another box\n  fix: start its runs again")]
+    OtherBox,
     #[error("the supervisor ended, and the run with it; see {}", .0.display())]
     SupervisorGone(PathBuf),
     #[error("the run ended before its command did")]
@@ -90,6 +94,12 @@ pub enum Error {
 
     #[error("there is no run `{}` in this box\n  fix: take an id from `box log`", printable(.0))]
     NoRun(String),
+    #[error("this box has no recorded run\n  fix: use the --config and directory that it was run with")]
+    NoRecords,
+    #[error(
+        "there is no scenario to run\n  fix: write NAME.test.toml beside the configuration; docs/workbench.md has the format"
+    )]
+    NoScenarios,
     #[error("{}:{line}: this record is damaged or was written by a newer box", .path.display())]
     BadRecord { path: PathBuf, line: u64 },
 }

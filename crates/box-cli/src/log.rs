@@ -4,10 +4,11 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
-use box_core::records::FORMAT;
+use box_core::records::files::{Part, parts};
+use box_core::records::{FORMAT, verify};
 use box_core::text::printable;
 use serde::Deserialize;
 
@@ -48,27 +49,40 @@ pub fn print(directory: &Path, options: &LogOptions) -> Result<(), Error> {
     }
 }
 
+fn selected(directory: &Path, options: &LogOptions) -> Result<Vec<Part>, Error> {
+    let mut parts = parts(directory).during(directory.display())?;
+    parts.retain(|part| options.run.as_ref().is_none_or(|run| *run == part.run));
+    options.run.clone().filter(|_| parts.is_empty()).map_or(Ok(parts), |run| Err(Error::NoRun(run)))
+}
+
+pub fn verify(directory: &Path, options: &LogOptions) -> Result<u8, Error> {
+    let mut broken = false;
+    for run in selected(directory, options)?.chunk_by(|a, b| a.run == b.run) {
+        let verify::Verdict { lines, hash, fault, doubts } =
+            verify::verify(directory, run).during(directory.display())?;
+        let (run, intact) = (&run[0].run, fault.is_none());
+        broken |= !intact;
+        let text = match fault {
+            _ if options.format.json => {
+                serde_json::json!({ "run": run, "intact": intact, "lines": lines, "hash": hash, "fault": fault, "doubts": doubts }).to_string()
+            }
+            Some(fault) => printable(&format!("{run}  BROKEN  {fault}")).into(),
+            None => printable(&format!("{run}  intact  {lines} lines, ending in {}", [&[&*hash], &doubts[..]].concat().join("; "))).into(),
+        };
+        crate::output::print(&text)?;
+    }
+    Ok(broken.into())
+}
+
 fn print_all(directory: &Path, options: &LogOptions) -> Result<(), Error> {
     let mut out = BufWriter::new(io::stdout().lock());
-    let mut runs = BTreeMap::<PathBuf, Position>::new();
+    let mut runs = BTreeMap::<Part, Position>::new();
     let mut damage = None;
     loop {
-        match std::fs::read_dir(directory) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            entries => {
-                for entry in entries.during(directory.display())? {
-                    let path = entry.during(directory.display())?.path();
-                    let wanted = |id: &String| path.file_stem().is_some_and(|stem| stem == id.as_str());
-                    if options.run.as_ref().is_none_or(wanted) {
-                        runs.entry(path).or_default();
-                    }
-                }
-            }
-        }
-        if let (Some(id), true) = (&options.run, runs.is_empty()) {
-            return Err(Error::NoRun(id.clone()));
-        }
-        for (path, position) in runs.iter_mut().filter(|(_, position)| !position.ended) {
+        let present = selected(directory, options)?;
+        runs.retain(|part, _| present.binary_search(part).is_ok());
+        present.into_iter().for_each(|part| _ = runs.entry(part).or_default());
+        for (Part { path, .. }, position) in runs.iter_mut().filter(|(_, position)| !position.ended) {
             print_run(path, position, options, &mut out, &mut damage).during(path.display())?;
         }
         out.flush().during("cannot write the log")?;
@@ -90,7 +104,11 @@ fn print_run(
     out: &mut impl Write,
     damage: &mut Option<Error>,
 ) -> io::Result<()> {
-    let mut file = BufReader::new(File::open(path)?);
+    let mut file = match File::open(path) {
+        // It has just been rotated away.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        file => BufReader::new(file?),
+    };
     file.seek(SeekFrom::Start(position.offset))?;
     let mut line = Vec::new();
     loop {
@@ -111,7 +129,7 @@ fn print_run(
         if record.verdict.is_empty() || (options.denied && record.verdict != "deny") {
             continue;
         }
-        if options.json {
+        if options.format.json {
             out.write_all(&line)?;
             continue;
         }

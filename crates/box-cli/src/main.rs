@@ -5,21 +5,26 @@ mod arguments;
 mod box_dir;
 mod client;
 mod error;
+mod inquiry;
+mod invocation;
 mod log;
 mod mcp;
+mod output;
+mod policy;
 mod protocol;
 mod supervisor;
 mod trust;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use box_core::config::{AdHoc, Caller, Config, FILE_NAME, Overrides, Sources};
+use box_core::config::{AdHoc, Caller, FILE_NAME};
+use box_core::workbench::Question;
 use clap::Parser;
 
-use self::arguments::{Arguments, Command, McpCommand, PolicyCommand, RunFlags, WrapOptions};
-use self::box_dir::BoxDir;
-use self::error::{BOX_FAILED, Error};
+use self::arguments::{Arguments, Command, HistoryCommand, McpCommand, PolicyCommand, RunFlags, WrapOptions};
+use self::error::{BOX_FAILED, During, Error};
+use self::invocation::Invocation;
 use self::protocol::Job;
 
 fn main() -> ExitCode {
@@ -50,53 +55,67 @@ fn execute(Arguments { config, name, command }: Arguments) -> Result<u8, Error> 
             Command::Mcp(McpCommand::Wrap(WrapOptions { server: Some(name), .. })) => {
                 client::inside::run(Job::Server(name))
             }
+            Command::Why { target, format } => {
+                let question = Question::about(target.as_deref(), &Caller::current()?, true)?;
+                inquiry::tell_why(&client::inside::why(question)?, format.json)
+            }
             _ => Err(Error::Inside),
         };
     }
-    let caller = Caller::current()?;
-    let found = caller.cwd.join(FILE_NAME);
-    if let Command::Mcp(McpCommand::Import { file, write }) = &command {
-        let target = config.as_ref().map_or(found, |path| caller.cwd.join(path));
-        return mcp::import(&caller.cwd.join(file), &target, *write, &caller).map(|()| 0);
-    }
-    let sources = match config.as_deref().or(found.symlink_metadata().is_ok().then_some(Path::new(FILE_NAME)))
-    {
-        Some(path) => Sources::read(path, &caller)?,
-        None => Sources::default(),
-    };
-    let run = |job: Job, RunFlags { grants, publish }: RunFlags, server: Option<AdHoc>| {
-        if config.is_none() {
-            trust::require(&sources, &caller)?;
-        }
-        let (read, write, allow_hosts) = (grants.read, grants.write, grants.allow_host);
-        let overrides = Overrides { name: name.clone(), read, write, allow_hosts, publish, server };
-        let loaded = Config::load(&sources, &caller, &overrides)?;
-        loaded.notices.iter().filter(|_| !grants.quiet).for_each(|text| error::notice(text));
-        let box_dir = BoxDir::create(loaded.box_dir)?;
-        client::run(&box_dir, sources.clone(), caller.clone(), overrides, client::start(job, grants.quiet))
-    };
-    let box_dir =
-        || sources.box_dir(&caller, &Overrides { name: name.clone(), ..Default::default() }).map(BoxDir::at);
+    let this = Invocation { caller: Caller::current()?, named: config, name };
+    let cwd = &this.caller.cwd;
     match command {
-        Command::Run { flags, args } => run(Job::Agent(args), flags, None),
-        Command::Exec { flags, command } => run(Job::Command(command), flags, None),
+        Command::Run { flags, args } => this.run(Job::Agent(args), flags, None),
+        Command::Exec { flags, command } => this.run(Job::Command(command), flags, None),
         Command::Mcp(McpCommand::Wrap(WrapOptions { server, grants, env, timeout, command })) => {
             let flags = RunFlags { grants, publish: Vec::new() };
             match server {
-                Some(name) => run(Job::Server(name), flags, None),
-                None => run(Job::AdHocServer, flags, Some(AdHoc { command, env, timeout })),
+                Some(name) => this.run(Job::Server(name), flags, None),
+                None => this.run(Job::AdHocServer, flags, Some(AdHoc { command, env, timeout })),
             }
         }
         Command::Mcp(McpCommand::Accept { server, yes }) => {
-            mcp::accept(&box_dir()?, &server, yes).map(|()| 0)
+            mcp::accept(&this.box_dir()?, &server, yes).map(|()| 0)
         }
-        Command::Mcp(McpCommand::Import { .. }) => {
-            unreachable!("it needs no configuration, and has been run")
-        }
+        Command::Mcp(McpCommand::Import { file, write }) => with_policy_stack(|| {
+            mcp::import(
+                &cwd.join(file),
+                &cwd.join(this.file().unwrap_or(FILE_NAME.into())),
+                write,
+                &this.caller,
+            )
+            .map(|()| 0)
+        }),
         Command::Policy(PolicyCommand::GenerateSchema { output_dir }) => {
-            run(Job::Schema(caller.cwd.join(output_dir)), RunFlags::default(), None)
+            this.run(Job::Schema(cwd.join(output_dir)), RunFlags::default(), None)
         }
-        Command::Trust { yes } => trust::grant(&sources, &caller, yes).map(|()| 0),
-        Command::Log(options) => log::print(&box_dir()?.records(), &options).map(|()| 0),
+        Command::Policy(PolicyCommand::Check { policy, format }) => {
+            with_policy_stack(|| this.check(policy.as_deref(), format.json))
+        }
+        Command::Policy(PolicyCommand::Show(format)) => with_policy_stack(|| this.show(format.json)),
+        Command::Policy(PolicyCommand::Eval { action, fields, format }) => {
+            with_policy_stack(|| this.eval(&action, &fields, format.json))
+        }
+        Command::Policy(PolicyCommand::Test { files, format }) => {
+            with_policy_stack(|| this.test(&files, format.json))
+        }
+        Command::Policy(PolicyCommand::Replay { run, policy, format }) => {
+            with_policy_stack(|| this.replay(run.as_deref(), policy.as_deref(), format.json))
+        }
+        Command::Policy(PolicyCommand::Learn { run }) => this.learn(run.as_deref()),
+        Command::Why { target, format } => with_policy_stack(|| this.why(target.as_deref(), format.json)),
+        Command::Status(format) => this.status(format.json),
+        Command::History(HistoryCommand::Reset { yes }) => this.reset(yes),
+        Command::Trust { yes } => trust::grant(&this.sources()?, &this.caller, yes).map(|()| 0),
+        Command::Log(options) if options.verify => log::verify(&this.box_dir()?.records(), &options),
+        Command::Log(options) => log::print(&this.box_dir()?.records(), &options).map(|()| 0),
     }
+}
+
+/// A run stays on the main thread, since it forks.
+fn with_policy_stack(work: impl FnOnce() -> Result<u8, Error> + Send) -> Result<u8, Error> {
+    std::thread::scope(|scope| {
+        let thread = box_core::policy::thread().spawn_scoped(scope, work).during("cannot start a thread")?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }

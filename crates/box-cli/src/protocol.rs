@@ -1,12 +1,14 @@
 //! What clients and the supervisor say to each other.
 //!
-//! A client outside sends [`VERSION`] and an [`Opening`]; one in a sandbox sends only a [`Start`].
-//! Either comes with three standard streams, and is followed by `box_sandbox::Control` messages.
+//! A client outside sends [`VERSION`] and an [`Errand`]; one in a sandbox sends only a [`Start`].
+//! A start comes with three standard streams, and is followed by `box_sandbox::Control` messages.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use box_core::Fit;
 use box_core::config::{Caller, Overrides, Sources};
+use box_core::workbench::Question;
 use box_sandbox::process::Inheritance;
 use serde::{Deserialize, Serialize};
 
@@ -18,10 +20,46 @@ pub struct Opening {
     pub sources: Sources,
     pub caller: Caller,
     pub overrides: Overrides,
-    pub start: Start,
+    /// Whether the configuration was named, and not merely found.
+    pub named: bool,
+}
+
+/// All but a run get one [`Event::Answer`].
+#[derive(Serialize, Deserialize)]
+pub enum Errand {
+    Run(Box<Opening>, Box<Start>),
+    Ask(Box<Opening>, Question),
+    Status,
+    Reset,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Status {
+    pub running: bool,
+    pub config: Option<PathBuf>,
+    pub policy: Option<PathBuf>,
+    /// The ids of those in force.
+    pub rules: Vec<String>,
+    pub enforced: bool,
+    pub network: String,
+    /// Why the files as they are now are not in force.
+    pub error: Option<String>,
+    /// Why everything is denied.
+    pub fault: Option<String>,
+    pub notices: Vec<String>,
+    pub sandboxes: Vec<Sandboxed>,
 }
 
 #[derive(Serialize, Deserialize)]
+pub struct Sandboxed {
+    pub run: String,
+    pub source: String,
+    pub reads_mediated: bool,
+    #[serde(flatten)]
+    pub fit: Fit,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Start {
     pub job: Job,
     pub inheritance: Inheritance,
@@ -41,6 +79,8 @@ pub enum Job {
     AdHocServer,
     /// Writes the policy's schemas to this directory.
     Schema(PathBuf),
+    /// From inside a sandbox, about its own run.
+    Why(Question),
     /// Whichever table a program and its arguments stand for. The program is an alias's bare name,
     /// or the true path of a tool's program.
     Alias {
@@ -54,7 +94,13 @@ pub enum Job {
 pub enum Event {
     /// The supervisor will stay for this client. Before this, nothing has been started.
     Accepted,
+    /// Before the workload starts, or after it has ended.
     Notice(String),
+    /// A notice while it runs.
+    Remark(String),
+    /// The box's files have been edited.
+    Refitted(Fit),
+    Answer(serde_json::Value),
     /// With the outer end of the workload's terminal, if it has one.
     Started,
     Stopped {

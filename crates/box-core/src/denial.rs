@@ -3,6 +3,10 @@
 use std::borrow::Cow;
 use std::fmt;
 
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::event::{Event, Value};
 use crate::text::{clip, printable};
 
 /// A rule that refuses, by its id and its description.
@@ -20,29 +24,62 @@ impl Reason {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Cause {
-    /// Never empty.
-    Forbidden(Vec<Reason>),
+    Forbidden {
+        /// Never empty.
+        reasons: Vec<Reason>,
+        /// Whether one of them is not the policy's.
+        fixed: bool,
+    },
     NoPermit {
         remedy: &'static str,
     },
     Fault(String),
 }
 
+/// A past event that a verdict rests on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Witness {
+    pub time: Timestamp,
+    /// Such as `fs:read::response`.
+    pub event: String,
+    pub subject: String,
+    pub run: Option<String>,
+}
+
+impl Witness {
+    pub fn new(Event { action, kind, input, .. }: &Event, time: Timestamp) -> Self {
+        let run = input.get("run").and_then(Value::as_str).filter(|_| !action.is_tool()).map(String::from);
+        Self {
+            time,
+            event: format!("{}::{}", action.name(), kind.name()),
+            subject: clip(&input.subject(*action), 1024).into(),
+            run,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Denial {
     pub(crate) subject: String,
     pub(crate) cause: Cause,
+    pub(crate) because: Vec<Witness>,
+    /// The seconds after which it would be permitted, if waiting will help.
+    pub retry_after: Option<u64>,
 }
 
 impl Denial {
+    pub(crate) fn new(subject: String, cause: Cause) -> Self {
+        Self { subject, cause, because: Vec::new(), retry_after: None }
+    }
+
     pub(crate) fn fault(subject: String, cause: impl Into<String>) -> Self {
-        Self { subject, cause: Cause::Fault(cause.into()) }
+        Self::new(subject, Cause::Fault(cause.into()))
     }
 
     /// The id of the first rule that refused.
     pub fn rule(&self) -> &str {
         match &self.cause {
-            Cause::Forbidden(reasons) => &reasons[0].id,
+            Cause::Forbidden { reasons, .. } => &reasons[0].id,
             Cause::NoPermit { .. } => "default-deny",
             Cause::Fault(_) => "fault",
         }
@@ -52,7 +89,7 @@ impl Denial {
 impl fmt::Display for Denial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let tail = match &self.cause {
-            Cause::Forbidden(reasons) => reasons
+            Cause::Forbidden { reasons, .. } => reasons
                 .iter()
                 .map(|Reason { id, description }| match description {
                     Some(description) => format!("[policy: {id}]: {description}"),

@@ -132,6 +132,18 @@ pub enum FileOperation {
 }
 
 impl FileOperation {
+    pub(crate) const ALL: [Self; 9] = [
+        Self::ReadContent,
+        Self::Enumerate,
+        Self::WriteContent,
+        Self::CreateDir,
+        Self::SetPermissions,
+        Self::Symlink,
+        Self::RemoveFile,
+        Self::RemoveDir,
+        Self::Rename,
+    ];
+
     pub fn action(self) -> Action {
         match self {
             Self::ReadContent | Self::Enumerate => Action::FsRead,
@@ -160,7 +172,7 @@ impl FileOperation {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Kind {
     Request,
@@ -253,6 +265,10 @@ impl Value {
         }
     }
 
+    pub fn as_int(&self) -> Option<i64> {
+        if let Self::Int(number) = self { Some(*number) } else { None }
+    }
+
     pub fn as_str(&self) -> Option<&str> {
         match self {
             Self::Text(text) => Some(text),
@@ -314,6 +330,27 @@ impl Fields {
         self.0.is_empty()
     }
 
+    /// What a request with this input is about, for a person to read.
+    pub fn subject(&self, action: Action) -> String {
+        let text = |name| self.get(name).and_then(Value::as_str).unwrap_or_default();
+        match (action, self.get("args")) {
+            (Action::Tool(_), _) => serde_json::to_string(self).unwrap_or_default(),
+            (Action::McpCall, _) => {
+                let item =
+                    ["tool", "prompt", "uri", "method"].map(text).into_iter().find(|item| !item.is_empty());
+                format!("{}/{}", text("server"), item.unwrap_or_default())
+            }
+            (_, Some(Value::Set(args))) => [&[text("program").to_owned()], &args[..]].concat().join(" "),
+            _ if action.is_file() => text("path").into(),
+            _ => format!(
+                "{}:{}{}",
+                text("host"),
+                self.get("port").and_then(Value::as_int).unwrap_or(0),
+                text("path")
+            ),
+        }
+    }
+
     pub fn is_labelled(&self) -> bool {
         matches!(self.get("labels"), Some(Value::Set(held)) if !held.is_empty())
     }
@@ -338,7 +375,7 @@ impl<'de> Deserialize<'de> for Fields {
 /// One entry of the log. Its JSON form is the format of the history.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Event {
-    /// Nanoseconds since the Unix epoch.
+    /// By the box's [clock](crate::clock).
     pub time: i64,
     pub kind: Kind,
     pub action: Action,
@@ -350,6 +387,17 @@ pub(crate) struct Event {
 }
 
 impl Event {
+    /// Whether its action has an outcome that others could wait for.
+    pub fn responds(&self) -> bool {
+        match self.action {
+            // A program's comes at its exit, which its own children cannot wait for.
+            Action::ShellExec | Action::ShellSpawn => false,
+            Action::NetConnect => self.input.get("ip").is_some(),
+            Action::McpCall => ["tool", "prompt", "uri"].iter().any(|item| self.input.get(item).is_some()),
+            _ => true,
+        }
+    }
+
     /// Whether it stands for a message that was sent, or may have been, and whose reply was never seen.
     pub fn is_unanswered(&self) -> bool {
         let unknown = |reply: &Value| reply.as_str() == Some("indeterminate");

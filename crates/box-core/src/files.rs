@@ -4,13 +4,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use parking_lot::RwLock;
+
 use crate::config::{Config, Grant, Process, Programs, Right, Role};
-use crate::paths::{Traced, is_system, resolve_existing, spell, within};
+use crate::paths::{Traced, is_runtime, is_system, resolve_existing, spell, within};
 use crate::pattern::PathPattern;
 use crate::policy::Policy;
 use crate::protect::{Committed, Protection, Protections};
-use crate::view::{View, writable_trees};
-use crate::{Action, FileOperation, Reason, Request, Standing};
+use crate::view::{Mount, View, writable_trees};
+use crate::{Action, FileOperation, Fit, Reason, Request, Standing};
 
 /// The file rules of one sandbox.
 pub struct FileRules {
@@ -19,21 +21,28 @@ pub struct FileRules {
     deny: Vec<PathPattern>,
     deny_write: Vec<PathPattern>,
     labels: Vec<(String, Vec<PathPattern>)>,
-    /// Starts of paths that rules name. Scratch and system paths are decided only under these.
-    watched: Vec<Vec<u8>>,
+    live: RwLock<Live>,
     /// The box's own files, and the links that lead to them, to a grant or to a label.
     frozen: Vec<PathBuf>,
     /// The paths that the next run will grant, which must not turn into links.
     granted: Vec<PathBuf>,
-    writable: Vec<PathBuf>,
     log_reads: bool,
     mediates_reads: bool,
     mediates_listings: bool,
-    uniform: bool,
+    sees_exits: bool,
     protections: Protections,
     pub(crate) programs: Programs,
     /// The credential stores in its grants, as policy spells them.
     pub(crate) credential_reads: Vec<String>,
+}
+
+/// What follows from the policy, and can change while the sandbox runs.
+#[derive(Clone)]
+struct Live {
+    /// Starts of paths that rules name. Scratch and system paths are decided only under these.
+    watched: Vec<Vec<u8>>,
+    writable: Vec<PathBuf>,
+    uniform: bool,
 }
 
 impl FileRules {
@@ -74,21 +83,20 @@ impl FileRules {
         let own_files = config.own_files.iter().map(|file| file.real.clone());
         let home = view.home.as_os_str().as_bytes();
         let watched = policy.watched_paths().filter(|prefix| !["/", "~", "~/"].contains(prefix));
+        let watched = watched.map(|prefix| match prefix.strip_prefix('~') {
+            Some(rest) => [home, rest.as_bytes()].concat(),
+            None => prefix.into(),
+        });
+        let uniform =
+            !reads_vary && process.deny_write.is_empty() && !policy.tells_apart(FileOperation::WriteContent);
         Self {
+            live: Live { watched: watched.collect(), writable: writable_trees(config, policy), uniform }
+                .into(),
             mediates_reads: config.log_reads || reads_vary,
-            uniform: !reads_vary
-                && process.deny_write.is_empty()
-                && !policy.tells_apart(FileOperation::WriteContent),
             mediates_listings: config.log_reads || varies(FileOperation::Enumerate),
-            watched: watched
-                .map(|prefix| match prefix.strip_prefix('~') {
-                    Some(rest) => [home, rest.as_bytes()].concat(),
-                    None => prefix.into(),
-                })
-                .collect(),
+            sees_exits: policy.needs_exit_status(),
             frozen: own_files.chain(links.map(|link| link.path.clone())).collect(),
             granted: named.iter().map(|path| path.real.clone()).collect(),
-            writable: writable_trees(config, policy),
             deny,
             deny_write: process.deny_write.clone(),
             labels: config.labels.clone(),
@@ -109,13 +117,48 @@ impl FileRules {
         &self.view
     }
 
+    /// Takes on what it can of the same sandbox's rules under another policy.
+    pub fn adapt(&self, fresh: &Self) -> Fit {
+        let mut live = fresh.live.read().clone();
+        // What has been writable may still hold what a sandbox wrote.
+        live.writable.extend(
+            self.live
+                .read()
+                .writable
+                .iter()
+                .filter(|tree| !live.writable.contains(tree))
+                .cloned()
+                .collect::<Vec<_>>(),
+        );
+        *self.live.write() = live;
+        let is_shown = |mount: &Mount| {
+            self.view.mount_of(&mount.path).is_some_and(|own| own.writable || !mount.writable)
+        };
+        if (fresh.mediates_reads && !self.mediates_reads)
+            || (fresh.mediates_listings && !self.mediates_listings)
+        {
+            Fit::Paused("the policy now has a rule on reads, which this run does not mediate".into())
+        } else if fresh.sees_exits && !self.sees_exits {
+            Fit::Paused("the policy now looks at how programs end, which this run does not see".into())
+        } else if let Some(mount) = fresh.view.mounts.iter().find(|mount| !is_shown(mount)) {
+            Fit::RestartNeeded(format!("the policy now opens {}", spell(&mount.path, &self.view.home)))
+        } else {
+            Fit::Current
+        }
+    }
+
+    /// Whether a rule depends on how launches end.
+    pub fn sees_exits(&self) -> bool {
+        self.sees_exits
+    }
+
     pub fn protections(&self) -> &Protections {
         &self.protections
     }
 
     /// Whether no rule tells one file of a mount from another, so that an outdated path will do.
     pub fn is_uniform(&self) -> bool {
-        self.uniform
+        self.live.read().uniform
     }
 
     /// Whether anything can tell one such operation from another, so that it must be stopped.
@@ -138,9 +181,29 @@ impl FileRules {
 
     /// As [`Self::request`], where what is put under a protected name is vetted by the caller.
     pub fn request_vetted(&self, operation: FileOperation, path: &Path) -> Option<Request> {
-        if !self.mediates(operation) {
-            return None;
-        }
+        self.mediates(operation).then(|| self.classify(operation, path))?
+    }
+
+    /// The request for an operation that nobody is attempting, on a path that may not be visible at all.
+    /// `on_host` says that the host's own is meant, and not a sandbox's scratch space.
+    pub(crate) fn imagine(&self, operation: FileOperation, path: &Path, on_host: bool) -> Option<Request> {
+        let is_own = self.view.is_scratch(path) && !on_host && !within(path, &self.view.home);
+        let reason = match self.view.mount_of(path) {
+            Some(_) => return self.request(operation, path).or_else(|| self.classify(operation, path)),
+            None if is_own || within(path, "/dev") || (is_runtime(path) && !operation.changes()) => {
+                return self.classify(operation, path);
+            }
+            None if is_runtime(path) => Reason::new("read_only", "The system's own files are read-only."),
+            None => Reason::new(
+                "invisible",
+                "No grant covers this path, so the host's is not visible in the sandbox.",
+            ),
+        };
+        Some(self.refusal(operation, path, reason))
+    }
+
+    /// As [`Self::request_vetted`], whether or not such operations are stopped.
+    pub(crate) fn classify(&self, operation: FileOperation, path: &Path) -> Option<Request> {
         let matches = |patterns: &[PathPattern]| patterns.iter().any(|p| p.matches(path));
         let labels: Vec<_> =
             self.labels.iter().filter(|(_, globs)| matches(globs)).map(|(name, _)| name.clone()).collect();
@@ -197,7 +260,7 @@ impl FileRules {
     /// Whether nothing at or below `path` can be the subject of a request.
     pub fn ignores_tree(&self, path: &Path) -> bool {
         self.view.mount_of(path).is_none()
-            && self.watched.is_empty()
+            && self.live.read().watched.is_empty()
             && !(self.labels.iter().flat_map(|(_, globs)| globs).chain(&self.deny).chain(&self.deny_write))
                 .any(|pattern| pattern.may_match_within(path))
     }
@@ -209,7 +272,7 @@ impl FileRules {
     }
 
     fn is_watched(&self, path: &Path) -> bool {
-        self.watched.iter().any(|prefix| path.as_os_str().as_bytes().starts_with(prefix))
+        self.live.read().watched.iter().any(|prefix| path.as_os_str().as_bytes().starts_with(prefix))
     }
 
     fn is_frozen(&self, operation: FileOperation, path: &Path) -> bool {
@@ -229,7 +292,7 @@ impl FileRules {
 
     /// Whether some sandbox of this box could have written `path`.
     pub fn is_writable(&self, path: &Path) -> bool {
-        self.view.is_scratch(path) || self.writable.iter().any(|tree| within(path, tree))
+        self.view.is_scratch(path) || self.live.read().writable.iter().any(|tree| within(path, tree))
     }
 
     pub(crate) fn grants_exec(&self, path: &Path) -> bool {

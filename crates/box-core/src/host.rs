@@ -107,6 +107,11 @@ impl HostPattern {
         self.matches(host, port) && (self.has_port() || is_web_port(port))
     }
 
+    /// Its host, whether it means the names below that, and its port.
+    pub(crate) fn parts(&self) -> (&Host, bool, Option<u16>) {
+        (&self.host, self.subdomains, self.port)
+    }
+
     pub(crate) fn is_exact(&self) -> bool {
         !self.subdomains
     }

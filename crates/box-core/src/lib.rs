@@ -4,10 +4,12 @@
 //! [`Actor::decide`], and acts on that same value while it holds the [`Permit`].
 #![forbid(unsafe_code)]
 
+mod clock;
 pub mod config;
 mod denial;
 mod event;
 pub mod files;
+mod fit;
 mod git;
 pub mod history;
 pub mod host;
@@ -22,13 +24,16 @@ pub mod policy;
 pub mod protect;
 pub mod records;
 mod runtime;
+pub mod secrecy;
 mod source;
 pub mod text;
 pub mod tracked;
 pub mod view;
+pub mod workbench;
 
 pub use denial::{Denial, Reason};
 pub use event::{Action, FileOperation, HttpRequest, Outcome, Request, Standing};
+pub use fit::Fit;
 pub use log::{Actor, EventLog, OpenError, Permit, Unwritten};
 pub use ongoing::Ongoing;
 pub use source::{LoadError, SourceFile};

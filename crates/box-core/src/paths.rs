@@ -10,6 +10,15 @@ use serde::{Deserialize, Serialize};
 pub const SYSTEM_TREES: &[&str] =
     &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
 
+/// The harmless part of `/etc`: what programs need to start, and nothing that holds a credential.
+pub const ETC: &str = "\
+    alternatives bash.bashrc crypto-policies debian_version fonts gai.conf inputrc ld.so.cache \
+    ld.so.conf ld.so.conf.d locale.alias localtime lsb-release magic mime.types os-release perl \
+    pki/ca-trust pki/tls/cert.pem pki/tls/certs pki/tls/openssl.cnf protocols services shells \
+    ssl/cert.pem ssl/certs ssl/openssl.cnf terminfo timezone vim";
+/// Directories in `/etc` that carry a version in their name.
+pub const VERSIONED_ETC: &[&str] = &["java", "python3"];
+
 /// Where distributions keep their bundle of trusted roots.
 pub const SYSTEM_BUNDLES: [&str; 5] = [
     "/etc/ssl/certs/ca-certificates.crt",
@@ -159,6 +168,19 @@ pub fn within(path: &Path, tree: impl AsRef<Path>) -> bool {
 
 pub fn is_system(path: &Path) -> bool {
     SYSTEM_TREES.iter().any(|tree| within(path, tree))
+}
+
+/// Whether every sandbox can read the path, or has one of its own there.
+pub(crate) fn is_runtime(path: &Path) -> bool {
+    let in_etc = |rest: &Path| {
+        ETC.split(' ')
+            .chain(["passwd", "group", "hosts", "resolv.conf", "nsswitch.conf"])
+            .any(|name| rest.starts_with(name))
+            || VERSIONED_ETC.iter().any(|stem| rest.to_string_lossy().starts_with(stem))
+    };
+    is_system(path)
+        || path.strip_prefix("/etc").is_ok_and(in_etc)
+        || ["/proc", BOX_MOUNT].iter().any(|tree| within(path, tree))
 }
 
 /// A path as policy sees it: under the home directory it starts with `~`.

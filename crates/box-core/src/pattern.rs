@@ -13,6 +13,7 @@ use crate::source::Mistake;
 /// Matches a path, or anything below a directory that matches.
 #[derive(Clone, Debug)]
 pub struct PathPattern {
+    text: String,
     /// The literal start, as written and with its links resolved.
     roots: Vec<PathBuf>,
     /// The links in it. Without them the next run would resolve it differently.
@@ -65,12 +66,18 @@ impl PathPattern {
             .iter()
             .filter(|_| text.contains(['[', '{']))
             .map(|base| resolve_existing(&expand(text, base, home)));
-        Ok(Self { roots, links, rest, verbatim: verbatim.collect() })
+        Ok(Self { text: text.into(), roots, links, rest, verbatim: verbatim.collect() })
     }
 
     /// One true path, whatever characters are in it.
     pub(crate) fn exactly(path: PathBuf) -> Self {
-        Self { roots: vec![path], links: Vec::new(), rest: Rest::Tree, verbatim: Vec::new() }
+        Self {
+            text: path.display().to_string(),
+            roots: vec![path],
+            links: Vec::new(),
+            rest: Rest::Tree,
+            verbatim: Vec::new(),
+        }
     }
 
     pub fn may_match_within(&self, tree: &Path) -> bool {
@@ -91,6 +98,19 @@ impl PathPattern {
                     .any(|part| !part.as_os_str().is_empty() && matcher.is_match(part))
             }
         })
+    }
+}
+
+impl PartialEq for PathPattern {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.text, &self.roots) == (&other.text, &other.roots)
+    }
+}
+
+/// As it was written.
+impl std::fmt::Display for PathPattern {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.text)
     }
 }
 

@@ -79,8 +79,13 @@ impl LoadError {
     }
 
     /// On one line, without the excerpt or the fix.
-    pub(crate) fn summary(&self) -> String {
+    pub fn summary(&self) -> String {
         format!("{}: {}", self.place, self.cause)
+    }
+
+    /// Its place, its cause and its fix.
+    pub fn parts(&self) -> (&str, &str, &str) {
+        (&self.place, &self.cause, &self.fix)
     }
 
     pub fn cause(&self) -> &str {

@@ -23,7 +23,7 @@ pub struct View {
     pub home: PathBuf,
     /// The host directory that is shown in place of the home.
     pub private_home: PathBuf,
-    /// A host directory that is shown, read-only, at this path.
+    /// A host directory that is shown at this path. Some servers keep their data in their package.
     pub package: Option<(PathBuf, PathBuf)>,
     /// Parents come before their children.
     pub mounts: Vec<Mount>,

@@ -157,7 +157,7 @@ impl Client {
                 "An MCP server's calls cannot be decided inside a WebSocket.",
             )),
             Selection::Refused { reason, .. } => Standing::Refused(reason.clone()),
-            _ => gateway.network.standing_of(&described, is_download),
+            _ => gateway.actor.network().standing_of(&described, is_download),
         };
         let refuse = |denial| match selection {
             Selection::Refused { challenge: true, .. } => Refusal::Challenge(denial),
@@ -166,8 +166,8 @@ impl Client {
         let streams = websocket || upload.length() != Some(0);
         let metered = sizing == Sizing::Running && upload.length().is_none();
         let mut watch = |request: &mut Request| {
-            upload.metered.extend(metered.then(|| Ongoing::new(&gateway.actor, request)));
-            upload.ongoing.extend(streams.then(|| Ongoing::watch(&gateway.actor, request)).flatten());
+            upload.metered.extend(metered.then(|| Ongoing::watch(&gateway.actor, request)));
+            upload.ongoing.extend(streams.then(|| Ongoing::watch(&gateway.actor, request)));
         };
         for alias in aliases.of(described) {
             let mut request = Request::http(&alias).with_standing(Standing::Granted("alias"));
@@ -195,7 +195,7 @@ impl Client {
         }
         let mut request = Request::http(&described).with_standing(standing);
         watch(&mut request);
-        upload.ongoing.extend(streams.then(|| admission.ongoing()).flatten());
+        upload.ongoing.extend(streams.then(|| admission.ongoing()));
         permits.push(gateway.decide(request).await.map_err(refuse)?);
         if let Some(request) = handshake {
             match gateway.decide(request).await {
@@ -226,7 +226,13 @@ fn fail(permits: Vec<Permit>, refusal: Refusal) -> Refusal {
 
 impl Exchange {
     async fn forward(self, upload: &mut Upload) -> Answer {
-        let Self { client, mut outbound, permits, brokered, only_websocket } = self;
+        let Self { client, mut outbound, permits, mut brokered, only_websocket } = self;
+        if brokered.is_some() {
+            match Box::pin(Brokered::applies(&outbound, upload)).await {
+                Ok(applies) => brokered = brokered.filter(|_| applies),
+                Err(refusal) => return Err(fail(permits, refusal)),
+            }
+        }
         let ongoing = if outbound.websocket { upload.ongoing.clone() } else { Vec::new() };
         let asked = match &brokered {
             Some(brokered) => Box::pin(brokered.ask(&mut outbound, upload)).await,

@@ -86,7 +86,7 @@ impl Outbound {
             secret.map_or(Ok(()), |secret| secret.attach(&mut head))?;
             let (spare, ending) = (upload.copy(), upload.ending());
             let mut body = std::mem::take(upload);
-            body.address = ending.as_ref().and_then(|_| lease.ongoing());
+            body.address = ending.as_ref().map(|_| lease.ongoing());
             let mut failure = match lease.send(head, body, self.route.encrypted).await {
                 Ok(response) => return Ok(Answered { response, lease, ending }),
                 Err(failure) => failure,

@@ -31,7 +31,6 @@ use std::time::Duration;
 
 use box_core::config::{Caller, Remote};
 use box_core::mcp::Broker;
-use box_core::network::Network;
 use box_core::{Actor, Denial, Permit, Request, Unwritten};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
@@ -60,7 +59,6 @@ pub struct CertificateError(#[from] rcgen::Error);
 /// The gateway of one sandbox.
 pub struct Gateway {
     actor: Actor,
-    network: Network,
     credentials: Credentials,
     /// The MCP servers that are reached over HTTP.
     servers: Vec<(Remote, Broker)>,
@@ -79,7 +77,6 @@ impl Gateway {
     /// The trust store and the upstream proxy are those that `caller` names, or the host's.
     pub fn new(
         actor: Actor,
-        network: Network,
         credentials: Credentials,
         servers: Vec<(Remote, Broker)>,
         caller: &Caller,
@@ -87,7 +84,6 @@ impl Gateway {
     ) -> Result<Arc<Self>, CertificateError> {
         Ok(Arc::new(Self {
             actor,
-            network,
             credentials,
             servers,
             authority: Authority::new()?,
@@ -103,7 +99,7 @@ impl Gateway {
     /// What the sandbox must trust. Real roots slow each client's start, so only a passthrough host brings them.
     pub fn anchors(&self) -> Anchors {
         let mut certificates = vec![self.authority.certificate().clone()];
-        if self.network.has_passthrough() {
+        if self.actor.network().has_passthrough() {
             certificates.extend(self.trust.roots());
         }
         Anchors::new(&certificates)

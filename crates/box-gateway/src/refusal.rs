@@ -66,7 +66,7 @@ pub(crate) enum Refusal {
     Frame(&'static str),
     /// In JSON-RPC.
     #[error("{}", String::from_utf8_lossy(answer))]
-    Broker { answer: Vec<u8>, rule: Option<String> },
+    Broker { answer: Vec<u8>, rule: Option<String>, retry_after: Option<u64> },
     #[error("box: this sandbox has 8,192 connections to servers open, which is the limit")]
     Crowded,
     #[error("box: the box is stopping")]
@@ -121,6 +121,12 @@ impl Refusal {
         };
         headers.insert(MARK, HeaderValue::from_static("refused"));
         headers.extend(HeaderValue::from_bytes(printable(rule).as_bytes()).map(|rule| (RULE, rule)));
+        if let Self::Connection(Denial { retry_after: Some(seconds), .. })
+        | Self::Request(Denial { retry_after: Some(seconds), .. })
+        | Self::Broker { retry_after: Some(seconds), .. } = self
+        {
+            headers.insert(hyper::header::RETRY_AFTER, (*seconds).into());
+        }
         if matches!(self, Self::Challenge(_)) {
             headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"box\""));
         }

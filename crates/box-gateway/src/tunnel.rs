@@ -10,12 +10,12 @@ use box_core::host::is_web_port;
 use box_core::{Denial, Ongoing, Reason, Request, Standing};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 
+use crate::PIECE;
 use crate::client::sniff::{RequestFinder, is_web_server};
 use crate::client::{Admission, Client};
 use crate::refusal::Refusal;
 use crate::stream::Stream;
 use crate::upstream::{Dialled, Wanted};
-use crate::{Gateway, PIECE};
 
 pub(crate) struct Tunnel {
     server: Dialled,
@@ -43,7 +43,7 @@ fn refused(admission: &Admission, id: &'static str, why: String) -> Request {
 impl Tunnel {
     /// The request that must be permitted, and stay so, for the tunnel to be open.
     fn condition(client: &Client, admission: &Admission, passthrough: bool) -> Request {
-        let (Gateway { actor, network, .. }, to) = (&*client.gateway, &admission.to);
+        let (actor, to) = (&client.gateway.actor, &admission.to);
         let kind = if passthrough { "A passthrough host" } else { "A protocol other than HTTP" };
         let mut unseen = Request::unseen_http(&to.host, to.port);
         let place = to.host.with_port(to.port);
@@ -69,7 +69,7 @@ impl Tunnel {
         }
         let limited = web || (passthrough && actor.permits_some(&mut unseen));
         unseen.with_standing(if limited {
-            network.standing(&to.host, to.port)
+            actor.network().standing(&to.host, to.port)
         } else {
             Standing::Granted("tunnel")
         })
@@ -80,13 +80,10 @@ impl Tunnel {
         client.gateway.actor.would_permit(Self::condition(client, admission, false))
     }
 
-    pub fn authorise(
-        client: &Client,
-        admission: &Admission,
-        passthrough: bool,
-    ) -> Result<Option<Ongoing>, Denial> {
+    pub fn authorise(client: &Client, admission: &Admission, passthrough: bool) -> Result<Ongoing, Denial> {
         let (actor, mut condition) = (&client.gateway.actor, Self::condition(client, admission, passthrough));
-        let ongoing = Ongoing::watch(actor, &mut condition);
+        let ongoing =
+            Ongoing::watch(actor, &mut condition).opaque(passthrough || is_web_port(admission.to.port));
         actor.verify(condition).map(|()| ongoing)
     }
 
@@ -95,11 +92,11 @@ impl Tunnel {
         let admission = client.admit_request(&client.to)?;
         let condition = Self::authorise(client, &admission, passthrough).map_err(Refusal::Connection)?;
         let wanted = if client.encrypted { Wanted::Tls(protocol.map(<[u8]>::to_vec)) } else { Wanted::Bytes };
-        let mut server = client.gateway.dial(&admission.to, &wanted, admission.names_host).await?;
+        let server = client.gateway.dial(&admission.to, &wanted, admission.names_host).await?;
         let why =
             "The connection began as another protocol and then carried HTTP, which no rule would have seen.";
         Ok(Self {
-            ongoing: [admission.ongoing(), condition, server.ongoing.take()].into_iter().flatten().collect(),
+            ongoing: vec![admission.ongoing(), condition, server.ongoing.clone()],
             disguise: (!passthrough)
                 .then(|| (client.gateway.actor.clone(), refused(&admission, "tunnel", why.into()))),
             server,

@@ -53,10 +53,10 @@ impl WebSocket {
     ) -> Result<(Self, Response<Reply>), Refusal> {
         let redactor = outbound.gateway.credentials.redactor(&outbound.route.to);
         let (mut head, body) = answered.response.into_parts();
-        let mut server = answered.lease.upgrade(Response::from_parts(head.clone(), body)).await?;
+        let server = answered.lease.upgrade(Response::from_parts(head.clone(), body)).await?;
         reply::clean(&mut head, redactor.as_ref());
         name_in(&mut head.headers);
-        ongoing.extend(server.ongoing.take());
+        ongoing.push(server.ongoing.clone());
         Ok((Self { server, ongoing, redactor }, Response::from_parts(head, Reply::default())))
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use box_core::mcp::{Broker, ToolRules};
 use box_core::text::{clip, printable};
 use box_core::{Actor, Reason, Request, Standing};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use serde_json::Value as Json;
 use serde_json::value::RawValue;
 
@@ -33,6 +33,8 @@ pub struct Server {
     /// What the configuration says about its calls.
     standing: Standing,
     pins: Pins,
+    /// The command that accepts a changed tool.
+    acceptance: String,
     /// Tells the person something, on one line.
     notify: Box<dyn Fn(&str) + Send + Sync>,
     catalog: Mutex<Catalog>,
@@ -43,9 +45,12 @@ pub(crate) type Listed = Result<Option<Arc<ToolRules>>, Reason>;
 
 #[derive(Default)]
 struct Catalog {
+    /// Of the policy that it is from.
+    edition: u64,
     tools: HashMap<String, Listed>,
     /// When the broker's own listing last ended, and whether it was whole.
     listed: Option<(Instant, bool)>,
+    reported: bool,
 }
 
 impl Server {
@@ -58,6 +63,7 @@ impl Server {
             timeout,
             standing: Standing::Undecided,
             pins,
+            acceptance: format!("box mcp accept {name}"),
             notify,
             catalog: Mutex::default(),
         }
@@ -68,8 +74,9 @@ impl Server {
         Self { standing: Standing::Granted("command"), ..self }
     }
 
-    pub fn notifying(self, notify: impl Fn(&str) + Send + Sync + 'static) -> Self {
-        Self { notify: Box::new(notify), ..self }
+    /// `acceptance` is the whole command that accepts a changed tool, from any directory.
+    pub fn notifying(self, acceptance: String, notify: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { acceptance, notify: Box::new(notify), ..self }
     }
 
     pub fn into_broker(self) -> Broker {
@@ -85,13 +92,22 @@ impl Server {
         (self.notify)(&format!("mcp.{}: {text}", self.name));
     }
 
+    /// What was learned under another policy is learned again.
+    fn catalog(&self) -> MutexGuard<'_, Catalog> {
+        let (mut catalog, edition) = (self.catalog.lock(), self.actor.edition());
+        if catalog.edition != edition {
+            *catalog = Catalog { edition, ..Catalog::default() };
+        }
+        catalog
+    }
+
     /// The server has said that its tools have changed.
     pub(crate) fn forget(&self) {
-        *self.catalog.lock() = Catalog::default();
+        *self.catalog() = Catalog::default();
     }
 
     pub(crate) fn needs_listing(&self, tool: &str) -> bool {
-        let catalog = self.catalog.lock();
+        let catalog = self.catalog();
         match catalog.listed {
             _ if matches!(catalog.tools.get(tool), Some(Ok(_))) => false,
             None => true,
@@ -103,11 +119,19 @@ impl Server {
     }
 
     pub(crate) fn end_listing(&self, whole: bool) {
-        let mut catalog = self.catalog.lock();
-        let first = catalog.listed.replace((Instant::now(), whole)).is_none();
+        self.catalog().listed = Some((Instant::now(), whole));
+        if whole {
+            self.report_unlisted();
+        }
+    }
+
+    /// Once the whole list has been seen.
+    pub(crate) fn report_unlisted(&self) {
+        let mut catalog = self.catalog();
+        let first = !std::mem::replace(&mut catalog.reported, true);
         let named = self.actor.policy().tools_named(&self.name);
         let missing: Vec<_> =
-            named.into_iter().filter(|name| whole && first && !catalog.tools.contains_key(*name)).collect();
+            named.into_iter().filter(|name| first && !catalog.tools.contains_key(*name)).collect();
         drop(catalog);
         missing.iter().for_each(|name| {
             self.say(&format!("the policy names the tool `{}`, which it does not list", printable(name)))
@@ -116,7 +140,7 @@ impl Server {
 
     /// A tool that is not listed is the server's to refuse, unless a rule or a pin could be avoided that way.
     pub(crate) fn tool(&self, name: &str) -> Listed {
-        let catalog = self.catalog.lock();
+        let catalog = self.catalog();
         if let Some(listed) = catalog.tools.get(name) {
             return listed.clone();
         }
@@ -145,7 +169,7 @@ impl Server {
         let tools: Vec<_> = page.iter().filter_map(read).collect();
         let listed: Vec<_> = tools.iter().map(|(name, definition, _)| (name.as_str(), definition)).collect();
         let accepted = self.pins.see(&listed).map_err(|error| error.to_string())?;
-        let (policy, mut shown) = (self.actor.policy(), Vec::new());
+        let (policy, mut shown) = (&*self.actor.policy(), Vec::new());
         for (name, definition, text) in &tools {
             let change = accepted
                 .get(name)
@@ -164,7 +188,7 @@ impl Server {
                     .map(|rules| rules.map(Arc::new)),
             };
             let request = self.request("tools/call", Some(("tool", name)));
-            let before = self.catalog.lock().tools.insert(name.clone(), listed.clone());
+            let before = self.catalog().tools.insert(name.clone(), listed.clone());
             match listed {
                 Ok(rules) if rules.as_ref().is_some_and(|rules| rules.is_always_forbidden(policy)) => {}
                 Ok(_) => shown.extend((!self.actor.never_permits(request)).then_some(*text)),
@@ -180,6 +204,7 @@ impl Server {
                         .iter()
                         .flat_map(Change::lines)
                         .take(20)
+                        .chain(change.as_ref().map(|_| format!("to accept that: {}", self.acceptance)))
                         .for_each(|line| self.say(&clip(&line, 1000)));
                 }
             }

@@ -60,7 +60,9 @@ pub(crate) enum Unreadable {
     Disowned,
     #[error("its id is in use, or 10,000 requests are unanswered")]
     IdInUse,
-    #[error("an earlier call in this batch is under the same budget, so this one must be sent by itself")]
+    #[error(
+        "its verdict depends on how an earlier call in this batch ends, so this one must be sent by itself"
+    )]
     Queued,
 }
 
@@ -101,8 +103,15 @@ impl<'a> Frame<'a> {
                 entries: items.iter().map(|item| Entry::parse(item.get(), split)).collect(),
             },
             Ok(_) => Self::unreadable(Unreadable::BatchSize),
-            Err(_) => Self::unreadable(Unreadable::NotJson),
+            Err(_) => Self {
+                is_batch: false,
+                entries: vec![Entry { text, id: None, message: Err(Unreadable::NotJson) }],
+            },
         }
+    }
+
+    pub fn is_noise(&self) -> bool {
+        matches!(self.entries[..], [Entry { message: Err(Unreadable::NotJson), .. }])
     }
 
     pub fn calls(&self) -> impl Iterator<Item = (&Option<RequestId>, &Call<'a>)> {

@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel, sync_channel};
 use std::time::Duration;
 
-use box_core::mcp::{Handled, Onward};
+use box_core::mcp::{Conversation, Handled, Onward};
 use box_core::policy::thread;
+use memchr::memmem;
 use parking_lot::Mutex;
 use serde_json::json;
 
@@ -19,6 +20,8 @@ use crate::session::Session;
 const MAX_WAITING: usize = 256;
 /// How often the open requests are looked over.
 const TICK: Duration = Duration::from_millis(250);
+/// How many of those a server has to end by itself, and again once it has been asked to.
+const GRACE: u32 = 8;
 
 /// What one side reads. `None` once that is closed.
 struct Input<'a>(Mutex<Option<Box<dyn Write + Send + 'a>>>);
@@ -67,12 +70,14 @@ struct Waiting {
 /// Relays until the server closes its output.
 ///
 /// Each pair is what that side writes and what it reads. A write to the server must fail rather than wait
-/// for ever, and `hang_up` must make a read of the client's stream end.
+/// for ever, and `hang_up` must make a read of the client's stream end. `dismiss` asks a server to end that
+/// has outlived its client, and with `true` makes it.
 pub fn relay<'a>(
     server: Server,
     (from_client, to_client): (impl Read + Send, impl Write + Send + 'a),
     (from_server, to_server): (impl Read, impl Write + Send + 'a),
     hang_up: impl FnOnce(),
+    dismiss: impl Fn(bool) + Send,
 ) {
     let session = Session::new(Arc::new(server));
     let relay =
@@ -84,7 +89,7 @@ pub fn relay<'a>(
             let _ = relay.read_client(from_client);
             *relay.server.0.lock() = None;
         });
-        if requests.and(thread().spawn_scoped(scope, move || relay.watch(&ended))).is_ok() {
+        if requests.and(thread().spawn_scoped(scope, move || relay.watch(&ended, dismiss))).is_ok() {
             let _ = relay.read_server(from_server);
         }
         drop(alive);
@@ -97,12 +102,19 @@ pub fn relay<'a>(
 
 impl Relay<'_> {
     fn end_all(&self, what: &str) {
-        let answers = self.session.end_all(&format!("the server `{}` {what}", self.session.server.name));
+        let answers = self.session.abandon(what);
         let _ = answers.into_iter().try_for_each(|answer| self.client.say(answer));
     }
 
-    fn watch(&self, ended: &Receiver<()>) {
+    fn watch(&self, ended: &Receiver<()>, dismiss: impl Fn(bool)) {
+        let mut needless = 0;
         while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+            needless += u32::from(
+                self.session.is_idle() && self.server.0.try_lock().is_some_and(|input| input.is_none()),
+            );
+            if needless > 0 && needless % GRACE == 0 {
+                dismiss(needless > GRACE);
+            }
             let (ids, answers): (Vec<_>, Vec<_>) = self.session.expire().into_iter().unzip();
             let _ = answers.into_iter().try_for_each(|answer| self.client.say(answer));
             for id in ids {
@@ -176,7 +188,19 @@ impl Relay<'_> {
                 self.end_all(&format!("sent a message that was refused: {}", Unreadable::TooLong));
                 continue;
             };
-            let Handled { onward, back, .. } = self.session.hear(&Frame::parse(line, true));
+            let (mut line, mut frame) = (line, Frame::parse(line, true));
+            // What it printed with no newline runs into its next message.
+            if frame.is_noise()
+                && let Some(start) = memmem::find(line, b"{\"").filter(|&start| start > 0)
+            {
+                self.session.hear(&Frame::parse(&line[..start], true));
+                (line, frame) = (&line[start..], Frame::parse(&line[start..], true));
+            }
+            if frame.is_noise() && memmem::find(line, b"\"jsonrpc\"").is_some() {
+                self.end_all("sent a message that is not valid JSON");
+                continue;
+            }
+            let Handled { onward, back, .. } = self.session.hear(&frame);
             // A server that has stopped reading may still have replies on their way.
             let _ = back.map(|answer| self.server.say(answer));
             self.client.forward(line, onward)?;

@@ -51,6 +51,8 @@ pub enum Control {
     Signal { signal: i32, group: bool },
     /// Gives the workload its terminal.
     Foreground,
+    /// Stops every process, or continues them.
+    Pause(bool),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -97,7 +97,7 @@ impl Starting {
         let stops = Stops {
             reads: rules.mediates(FileOperation::ReadContent),
             listings: rules.mediates(FileOperation::Enumerate),
-            exits: actor.policy().needs_exit_status(),
+            exits: rules.sees_exits(),
         };
         let plan = Plan { view, program, anchors, aliases, stops };
         // If init has failed already, its own message says more than a broken pipe would.

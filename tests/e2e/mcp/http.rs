@@ -1,5 +1,7 @@
 //! Streamable HTTP servers, through the gateway.
 
+use bytes::Bytes;
+use http_body_util::{BodyExt, Channel};
 use serde_json::{Value, json};
 
 use super::{PERMIT_CALLS, forbid_call};
@@ -132,4 +134,30 @@ fn the_schema_has_an_http_servers_tools() {
     let _ = unauthorised
         .run(&["policy", "generate-schema", "--config", "box.toml", "--output-dir", "out"])
         .fails("it answered 401");
+}
+
+#[test]
+fn a_stream_that_stalls_or_ends_early_gives_the_client_an_error_and_a_login_passes() {
+    let api = Mock::new(|request| {
+        let (sender, body) = Channel::<Bytes, std::io::Error>::new(1);
+        let (mut response, kind) = match &*request.target {
+            "/register" => (reply(201, r#"{"client_id": "mine"}"#), "application/json"),
+            _ => (hyper::Response::new(body.boxed()), "text/event-stream"),
+        };
+        if request.target == "/stalls" {
+            std::mem::forget(sender);
+        }
+        response.headers_mut().insert("content-type", kind.try_into().unwrap());
+        response
+    });
+    let project = project(&api);
+    project.write("box.toml", project.read("box.toml").replace("type =", "timeout = \"1s\"\ntype ="));
+    let post = |path: &str, body: &str| {
+        project.sh(&format!("curl -s --json '{body}' {}{path}", api.url("api.test"))).succeeds()
+    };
+    let call = r#"{"jsonrpc": "2.0", "id": 1, "method": "prompts/list"}"#;
+    assert_has(&post("/stalls", call), "has not answered in time");
+    assert_has(&post("/ends", call), "ended without answering");
+    assert_has(&post("/register", r#"{"redirect_uris": []}"#), "mine");
+    assert_has(&post("/register", r#"{"redirect_uris": [], "Method": "tools/call"}"#), "MCP frame refused");
 }

@@ -26,6 +26,7 @@ fn with_client() -> (Project, String) {
         "--api-key",
         SECRETS[2],
         SECRETS[3],
+        "${workspaceFolder}",
         "/"
     ]);
     let servers = json!({
@@ -51,13 +52,19 @@ fn an_imported_server_runs_from_its_new_entry_with_its_secrets_moved_out() {
     assert_eq!(project.outside("find ~/.config/box -type f -perm 600 | wc -l").succeeds(), "5\n");
 
     let entry = serde_json::from_str::<Value>(&imported.succeeds()).unwrap()["mcpServers"]["My Notes"].take();
-    assert_eq!([&entry["autoApprove"], &entry["env"]], [&json!(["read"]), &json!({"OTHER_KEY": "${OTHER}"})]);
+    assert_eq!(
+        [&entry["autoApprove"], &entry["env"]],
+        [&json!(["read"]), &json!({"ARGUMENT_6": "${workspaceFolder}", "OTHER_KEY": "${OTHER}"})]
+    );
     let mut command = project.command(entry["command"].as_str().unwrap());
     command.args(entry["args"].as_array().unwrap().iter().map(|word| word.as_str().unwrap()));
-    let session = &mut Running::new(command.env("OTHER_KEY", "expanded").current_dir("/"));
+    let session = &mut Running::new(
+        command.env("OTHER_KEY", "expanded").env("ARGUMENT_6", "the-folder").current_dir("/"),
+    );
     let seen = shell_in_server(session, "cat ~/notes/todo.txt; env; tr '\\0' ' ' < /proc/$PPID/cmdline");
     for part in [
         "milk",
+        " the-folder /",
         "GITHUB_TOKEN=ghp_",
         "MODE=fast \"é\"",
         "PORT=80",
@@ -102,16 +109,38 @@ fn a_file_that_cannot_be_imported_changes_nothing() {
     for (text, cause) in [
         ("{\"mcpServers\": {", "it is not JSON"),
         ("{}", "no `mcpServers`"),
-        (
-            r#"{"mcpServers": {"a": {"command": "x", "env": {"A_KEY": "long-secret"}}, "b": {}}}"#,
-            "neither `command` nor `url`",
-        ),
+        (r#"{"mcpServers": {"a": {"env": {"A_KEY": "long-secret"}}}}"#, "neither `command` nor `url`"),
         (r#"{"mcpServers": {"a": {"command": "x", "args": "long-secret"}}}"#, "wrong type"),
-        (r#"{"mcpServers": {"a-b": {"command": "x"}, "a_b": {"command": "y"}}}"#, "rename it"),
     ] {
         project.write("~/client.json", text);
         let refused = project.run(&["mcp", "import", "../client.json", "--write"]).fails(cause);
         assert!(!refused.stderr.contains("long-secret"));
         assert_eq!(project.outside("cd; find . -type f").succeeds(), "./client.json\n");
     }
+}
+
+#[test]
+fn an_entry_that_cannot_be_imported_is_left_and_replaces_no_secret() {
+    let project = Project::empty();
+    project.write("~/key.json", "");
+    let import = |token: &str| {
+        let text = r#"{ // As VS Code saves it.
+            "servers": {
+                "work": {"command": "x", "args": [8080], "cwd": null, "env": {"MY_TOKEN": "TOKEN", "KEY_FILE": "~/key.json"}},
+                "a-b": {"command": "x"}, "a_b": {"command": "y"}, "boxed": {"command": "docker", "args": ["run"]},
+            }}"#;
+        project.write("~/client.json", text.replace("\"TOKEN\"", &format!("{token:?}")));
+        project.run(&["mcp", "import", "../client.json"])
+    };
+    let first = import("first-token");
+    for part in ["`a_b` is left as it is", "`boxed` is left as it is", "has 2 servers"] {
+        assert_has(&first.stderr, part);
+    }
+    assert!(!project.read("box.toml").contains("write"));
+    let second = import("second-token");
+    assert!(
+        second.stderr.contains("another server named `work`") && !second.stdout.contains("work"),
+        "{second:?}"
+    );
+    assert_eq!(project.outside("cat ~/.config/box/secrets/*/work/*").succeeds(), "first-token");
 }

@@ -70,10 +70,10 @@ fn a_package_is_fetched_once_with_no_grant_or_secret_and_runs_with_no_network() 
             format!("PATH={path} exec box mcp wrap --read granted --env API_TOKEN -- {server} argument");
         Running::new(project.command("sh").args(["-c", &command]))
     };
-    let probe = "cat ~/project/granted; echo $API_TOKEN; touch ~/.box-package/x; curl -s https://pypi.org/simple/server/";
+    let probe = "cat ~/project/granted; echo $API_TOKEN; curl -s https://pypi.org/simple/server/";
     for server in ["npx -y @scope/server@1", "uvx --python /usr/bin/python3 server"] {
         let seen = run_in(&mut start(server), probe);
-        for part in ["granted\nreal\n", "Read-only file system", "[default-deny]", "argument"] {
+        for part in ["granted\nreal\n", "[default-deny]", "argument"] {
             assert_has(&seen, part);
         }
         let requests = origin.seen().len();
@@ -121,4 +121,82 @@ fn a_secret_that_a_server_is_given_stays_out_of_the_records() {
     assert_eq!(outcome(&reply).matches("hunter2").count(), 4);
     assert_has(&project.verdicts("shell:spawn")[0], "--key=[REDACTED]");
     project.outside("grep -rla hunter2 ~/.local").exits(1);
+}
+
+#[test]
+fn a_directory_that_scratch_space_would_stand_in_for_is_refused() {
+    let project = Project::empty();
+    project.write("server.py", ECHO_SERVER);
+    project.directory("~/notes");
+    let wrap = |flags: &str, directory| {
+        project.outside(&format!("box mcp wrap {flags} -- python3 server.py {directory}"))
+    };
+    wrap("", "~/notes").fails("grant it with --read or --write").exits(125);
+    wrap("", "/tmp").fails("name the directories inside it").exits(125);
+    wrap("--write ~/notes", "~/notes").succeeds();
+}
+
+#[test]
+fn a_commands_secrets_stay_out_of_what_the_box_stores() {
+    let project = Project::empty().env("API_TOKEN", "token-in-a-banner");
+    project.write("server.sh", "echo \"using $API_TOKEN\"; /bin/echo $API_TOKEN");
+    project.write("box.toml", "# Not trusted.");
+    let ran = project.outside(
+        "box mcp wrap --env API_TOKEN -- sh server.sh --api-key key-in-a-word postgres://a:password@db",
+    );
+    assert_has(&ran.stderr, "not a message: using token-in-a-banner");
+    project.outside("grep -rlaE 'in-a-|password@' ~/.local").exits(1);
+    project.outside("grep -rla 'api-key .REDACTED' ~/.local").succeeds();
+}
+
+#[test]
+fn a_server_that_outlives_its_client_is_ended_once_it_has_answered() {
+    let project = Project::empty();
+    project.write(
+        "server.sh",
+        "trap '' TERM; read _; sleep 3; echo '{\"id\": 1, \"result\": \"late\"}'; sleep 999",
+    );
+    let ran = project.outside(r#"echo '{"id": 1, "method": "ping"}' | box mcp wrap -- sh server.sh"#);
+    assert_has(&ran.stdout, "late");
+}
+
+#[test]
+fn one_servers_fault_or_name_is_not_anothers() {
+    let gone = "[mcp.gone]\ntype = \"stdio\"\ncommand = [\"cat\"]\nfilesystem.read = [\"~/unplugged\"]\n";
+    let project = with_echo_server(gone, "");
+    assert_has(&use_tool(&mut super::wrap(&project, "echo"), "read", json!({})), "read");
+    super::wrap(&project, "gone").finish().fails("cannot grant").exits(125);
+    project
+        .run(&["mcp", "wrap", "--config", "box.toml", "--", "echo"])
+        .fails("that name is taken")
+        .exits(125);
+}
+
+#[test]
+fn what_a_server_prints_around_its_messages_does_not_lose_them() {
+    let project = super::with_tools(super::plain(&["a"]), "", "");
+    let session = &mut super::wrap(&project, "my-tools");
+    let reply = r#"{"jsonrpc": "2.0", "id": 1, "result": "heard"}"#;
+    let logs = [r#"{"level": "info", "id": 1}"#, r#"{"level": "info", "method": "GET"}"#, reply];
+    for lines in [json!([format!("working... {reply}")]), json!([format!("\u{feff}{reply}")]), json!(logs)] {
+        assert_eq!(use_tool(session, "a", json!({"say": lines})), "\"heard\"");
+    }
+    assert_has(
+        &use_tool(session, "a", json!({"say": [reply.replace("\"heard\"", "NaN")]})),
+        "not valid JSON",
+    );
+}
+
+#[test]
+fn a_reloaded_rule_on_a_tools_arguments_applies_to_an_open_session() {
+    let schema = json!({"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]});
+    let project = super::with_tools(json!([{"name": "pay", "inputSchema": schema}]), "", "");
+    let session = &mut super::wrap(&project, "my-tools");
+    assert_has(&use_tool(session, "pay", json!({"n": 9})), "done");
+    let rule = r#"@id("large") forbid (principal, action == my_tools::Action::"pay", resource) when { context.input.n > 5 };"#;
+    project.write("policy.dw", project.read("policy.dw") + rule);
+    crate::support::eventually("it applies", || {
+        use_tool(session, "pay", json!({"n": 9})).contains("[policy: large]")
+    });
+    assert_has(&use_tool(session, "pay", json!({"n": 1})), "done");
 }

@@ -2,6 +2,8 @@
 
 use std::os::fd::AsFd;
 
+use box_core::Fit;
+use box_core::text::printable;
 use box_sandbox::{Channel, Control};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -11,7 +13,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::getpgrp;
 
 use super::terminal::Terminal;
-use crate::error::{During, Error};
+use crate::error::{During, Error, say};
 use crate::protocol::{Event, Start};
 
 /// A terminal sends these to a whole job, and a shell expects its children to get them too.
@@ -29,6 +31,8 @@ pub enum Ending {
 struct Attendant<'a> {
     channel: &'a Channel,
     terminal: Option<Terminal>,
+    /// While the run is paused: the terminal, which is the person's again.
+    paused: Option<Option<Terminal>>,
 }
 
 pub fn attend(channel: &Channel, start: &Start) -> Result<Ending, Error> {
@@ -37,7 +41,7 @@ pub fn attend(channel: &Channel, start: &Start) -> Result<Ending, Error> {
         SignalFd::with_flags(&forwarded, SfdFlags::SFD_CLOEXEC).during("cannot watch for signals")?;
     let before =
         forwarded.thread_swap_mask(nix::sys::signal::SigmaskHow::SIG_BLOCK).during("cannot block signals")?;
-    let ending = Attendant { channel, terminal: None }.run(start, &signals);
+    let ending = Attendant { channel, terminal: None, paused: None }.run(start, &signals);
     // An alias may go on to run another program, which must not inherit the mask.
     if matches!(ending, Ok(Ending::NotATable)) {
         before.thread_set_mask().during("cannot unblock signals")?;
@@ -63,7 +67,13 @@ impl Attendant<'_> {
             if ready[1]
                 && let Ok(Some(signal)) = signals.read_signal()
             {
-                self.forward(Signal::try_from(signal.ssi_signo as i32).during("unknown signal")?);
+                match Signal::try_from(signal.ssi_signo as i32).during("unknown signal")? {
+                    // A workload that is stopped cannot end by itself.
+                    signal @ (SIGINT | SIGQUIT | SIGTERM | SIGHUP) if self.paused.is_some() => {
+                        return Ok(Ending::Exited(128 + signal as u8));
+                    }
+                    signal => self.forward(signal),
+                }
             }
             if !ready[0] {
                 continue;
@@ -72,10 +82,11 @@ impl Attendant<'_> {
                 return Ok(Ending::Disconnected);
             };
             match event {
-                Event::Accepted => {}
+                Event::Accepted | Event::Answer(_) => {}
+                Event::Refitted(fit) => self.refit(fit, start),
+                Event::Remark(text) => self.remark(&text, start),
                 Event::Notice(_) if start.quiet => {}
                 Event::Notice(text) => {
-                    // One comes only before the workload starts or after it has ended.
                     self.terminal = None;
                     crate::error::notice(&text);
                 }
@@ -88,6 +99,31 @@ impl Attendant<'_> {
                 Event::Failed { message, status } => return Err(Error::Relayed { message, status }),
                 Event::NotATable => return Ok(Ending::NotATable),
             }
+        }
+    }
+
+    /// A screen that the workload is drawing on is left alone. `box status` says the same.
+    fn remark(&self, text: &str, start: &Start) {
+        if !start.quiet && !self.terminal.as_ref().is_some_and(Terminal::is_wanted) {
+            crate::error::notice(text);
+        }
+    }
+
+    fn refit(&mut self, fit: Fit, start: &Start) {
+        if let Fit::Paused(why) = &fit {
+            self.terminal.iter_mut().for_each(Terminal::give_back);
+            self.paused.get_or_insert(self.terminal.take());
+            return say(format_args!(
+                "this run is paused: {}. Undo the edit to go on, or end it and start again",
+                printable(why)
+            ));
+        } else if let Some(terminal) = self.paused.take() {
+            say(format_args!("this run goes on"));
+            self.terminal = terminal;
+            self.terminal.iter_mut().for_each(|terminal| terminal.relay(false));
+        }
+        if let Fit::RestartNeeded(why) = &fit {
+            self.remark(&format!("restart needed: {why}"), start);
         }
     }
 

@@ -9,6 +9,7 @@ use std::process::Command;
 
 use box_core::config::search;
 use box_core::paths::BOX_MOUNT;
+use box_core::workbench::{Explanation, Question};
 use box_sandbox::{Channel, init};
 use nix::errno::Errno;
 
@@ -38,10 +39,20 @@ pub fn alias(invoked: &Path) -> Option<PathBuf> {
     }
 }
 
+fn connect() -> Result<Channel, Error> {
+    UnixStream::connect(own(init::SOCKET))
+        .map(Channel::new)
+        .during("only the agent's sandbox can ask the box")
+}
+
+pub fn why(question: Question) -> Result<Vec<Explanation>, Error> {
+    let channel = connect()?;
+    let _ = channel.send(&super::start(Job::Why(question), true), &[]);
+    super::answer(&channel)?.ok_or(Error::RunEnded)
+}
+
 fn ask(job: Job) -> Result<Ending, Error> {
-    let stream = UnixStream::connect(own(init::SOCKET))
-        .during("only the agent's sandbox can start a table's program")?;
-    let (channel, start) = (Channel::new(stream), super::start(job, true));
+    let (channel, start) = (connect()?, super::start(job, true));
     // A refusal may arrive, and the connection close, before this is sent.
     let _ = super::send_with_streams(&channel, &start);
     attend(&channel, &start)

@@ -9,27 +9,21 @@ use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
-use box_core::config::{Caller, Overrides, Sources};
 use box_sandbox::Channel;
 use box_sandbox::process::Inheritance;
+use serde::de::DeserializeOwned;
 
 use self::attend::{Ending, attend};
-use crate::box_dir::BoxDir;
+use crate::box_dir::{BoxDir, RunDir};
 use crate::error::{During, Error};
-use crate::protocol::{Event, Job, Opening, Start, VERSION};
+use crate::protocol::{Errand, Event, Job, Opening, Start, VERSION};
 use crate::supervisor;
 
 /// How long a supervisor that is leaving, or arriving, is waited for.
 const HANDOVER: Duration = Duration::from_secs(10);
 
-pub fn run(
-    box_dir: &BoxDir,
-    sources: Sources,
-    caller: Caller,
-    overrides: Overrides,
-    start: Start,
-) -> Result<u8, Error> {
-    let opening = Opening { sources, caller, overrides, start };
+pub fn run(box_dir: &BoxDir, opening: Opening, start: Start) -> Result<u8, Error> {
+    let errand = Errand::Run(opening.into(), start.clone().into());
     let gone = || Error::SupervisorGone(box_dir.supervisor_log());
     let deadline = Instant::now() + HANDOVER;
     while Instant::now() < deadline {
@@ -38,10 +32,10 @@ pub fn run(
             continue;
         };
         // A supervisor that refuses us, or is leaving, may close before all of this is sent.
-        let _ = channel.send(&VERSION, &[]).and_then(|()| send_with_streams(&channel, &opening));
+        let _ = channel.send(&VERSION, &[]).and_then(|()| send_with_streams(&channel, &errand));
         match channel.receive() {
             Ok(Some((Event::Accepted, _))) => {
-                return match attend(&channel, &opening.start)? {
+                return match attend(&channel, &start)? {
                     Ending::Exited(status) => Ok(status),
                     Ending::NotATable | Ending::Disconnected => Err(gone()),
                 };
@@ -54,6 +48,46 @@ pub fn run(
         }
     }
     Err(gone())
+}
+
+pub enum Consulted<T> {
+    Answer(T),
+    /// There is no supervisor, and none can start while this is held. A box that has never run has no lock.
+    Idle(Option<RunDir>),
+}
+
+/// Asks the box's supervisor, without starting one.
+pub fn consult<T: DeserializeOwned>(
+    box_dir: &BoxDir,
+    errand: impl Fn() -> Result<Errand, Error>,
+) -> Result<Consulted<T>, Error> {
+    let deadline = Instant::now() + HANDOVER;
+    while Instant::now() < deadline {
+        let run_dir = match box_dir.exists().then(|| box_dir.open_run()).transpose()? {
+            Some(run_dir) if run_dir.0.try_lock().is_err() => run_dir,
+            idle => return Ok(Consulted::Idle(idle)),
+        };
+        let errand = errand()?;
+        if let Ok(channel) = UnixStream::connect(run_dir.socket()).map(Channel::new) {
+            let _ = channel.send(&VERSION, &[]).and_then(|()| channel.send(&errand, &[]));
+            if let Some(answer) = answer(&channel)? {
+                return Ok(Consulted::Answer(answer));
+            }
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Err(Error::SupervisorGone(box_dir.supervisor_log()))
+}
+
+/// `None` if the supervisor has left.
+fn answer<T: DeserializeOwned>(channel: &Channel) -> Result<Option<T>, Error> {
+    match channel.receive() {
+        Ok(Some((Event::Answer(answer), _))) => {
+            serde_json::from_value(answer).map(Some).during("cannot read the answer")
+        }
+        Ok(Some((Event::Failed { message, status }, _))) => Err(Error::Relayed { message, status }),
+        _ => Ok(None),
+    }
 }
 
 pub fn start(job: Job, quiet: bool) -> Start {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use box_core::config::script_of;
 use box_core::paths::{expand, is_system, resolve_existing, too_broad};
+use box_core::secrecy::{is_secret, secret_in};
 use serde::Deserialize;
 use toml::{Table, Value, toml};
 
@@ -23,14 +24,15 @@ const SERVICES: [(&str, &str, &str); 11] = [
     ("SLACK_BOT_TOKEN", "slack.com", "Authorization"),
     ("STRIPE_SECRET_KEY", "api.stripe.com", "Authorization"),
 ];
-const SECRET_WORDS: [&str; 10] =
-    ["AUTH", "COOKIE", "CREDENTIAL", "DSN", "KEY", "PASS", "PWD", "SECRET", "SESSION", "TOKEN"];
+/// What a server that is given such a file will write to.
+const DATA: [&str; 6] = ["db", "duckdb", "jsonl", "log", "sqlite", "sqlite3"];
+const PROJECT_FILES: [&str; 5] = ["package.json", "pyproject.toml", "requirements.txt", "setup.py", ".venv"];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Entry {
     pub command: Option<String>,
-    pub args: Vec<String>,
+    args: Vec<serde_json::Value>,
     env: BTreeMap<String, serde_json::Value>,
     cwd: Option<String>,
     #[serde(alias = "serverUrl", alias = "httpUrl")]
@@ -45,8 +47,8 @@ pub(super) struct Conversion {
     pub routes: Table,
     /// The files to write, and the secret for each.
     pub secrets: Vec<(PathBuf, String)>,
-    /// The variables that the client must go on setting, since it takes them from elsewhere.
-    pub kept: Vec<String>,
+    /// The variables that the client must set, since it fills them in itself.
+    pub kept: serde_json::Map<String, serde_json::Value>,
     pub notices: Vec<String>,
 }
 
@@ -58,18 +60,8 @@ pub(super) struct Context<'a> {
     pub vault: PathBuf,
 }
 
-/// By its name, or as a URL with a login or a query, or by looking random.
-fn is_secret(name: &str, value: &str) -> bool {
-    let name = name.to_ascii_uppercase();
-    let random = |run: &str| {
-        run.len() >= 20 && run.contains(|c: char| c.is_ascii_digit()) && run.contains(char::is_alphabetic)
-    };
-    let in_url = value.split_once("://").is_some_and(|(_, rest)| rest.contains(['@', '?']));
-    let named = SECRET_WORDS.iter().any(|word| name.contains(word)) || name.ends_with("_PAT");
-    let is_path = value.starts_with(['/', '~']) && Path::new(value).parent().is_some_and(Path::exists);
-    !is_path
-        && value.len() > 5
-        && (named || in_url || value.split(|c: char| !c.is_ascii_alphanumeric()).any(random))
+fn text(value: &serde_json::Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
 }
 
 fn host_of(url: &str) -> Option<(&str, &str)> {
@@ -108,29 +100,55 @@ impl Conversion {
         }
     }
 
-    /// Grants what a word names, if that is a path or a web address.
-    fn grant(&mut self, context: &Context, word: &str) {
+    /// Grants what a word names, if that is a path or a web address. `code` is only read.
+    fn grant(&mut self, context: &Context, word: &str, code: bool) {
         if let Some((place, _)) = host_of(word) {
-            return self.push("network", "allow", as_reached(place));
+            self.push("network", "allow", as_reached(place));
+        }
+        if ["://localhost", "@localhost", "127.0.0.1"].iter().any(|local| word.contains(local)) {
+            self.notices.push("in its sandbox your machine is `host.box.internal`: name that in place of localhost, and in `network.allow`".into());
         }
         let path = expand(word, context.base, context.home);
-        if !(word.starts_with(['/', '~', '.']) && path.exists()) || is_system(&path) {
-            return;
+        let shown = path.to_string_lossy();
+        if !word.starts_with(['/', '~', '.']) || is_system(&path) {
+        } else if !path.exists() {
+            self.notices.extend(
+                path.parent()
+                    .filter(|parent| parent.is_dir())
+                    .map(|_| format!("{shown} does not exist. If the server makes it, grant its directory")),
+            );
         } else if too_broad(&resolve_existing(&path), context.home) {
-            return self.notices.push(format!(
-                "{} is too broad to grant, so name the directories in it that are needed",
-                path.display()
+            self.notices.push(format!(
+                "{shown} is too broad to grant, so name the directories in it that are needed"
             ));
+        } else {
+            self.push("filesystem", "read", &*shown);
+            let is_data = path.extension().is_some_and(|own| DATA.iter().any(|data| own == *data));
+            if !code && (path.is_dir() || is_data) {
+                self.push("filesystem", "write", &*shown);
+                let more = if is_data {
+                    ". If it replaces that file or keeps a journal, grant the directory"
+                } else {
+                    ""
+                };
+                self.notices.push(format!("it may change {shown}{more}"));
+            }
         }
-        ["read", "write"]
-            .into_iter()
-            .for_each(|list| self.push("filesystem", list, &*path.to_string_lossy()));
     }
 }
 
 impl Entry {
+    pub fn is_wrapped(&self) -> bool {
+        self.args.starts_with(&["mcp".into(), "wrap".into()])
+    }
+
     pub fn convert(&self, context: &Context) -> Result<Conversion, &'static str> {
         match (&self.command, &self.url) {
+            (Some(command), _)
+                if ["docker", "podman"].iter().any(|own| Path::new(command).ends_with(own)) =>
+            {
+                Err("it runs in a container, whose socket would be a way out of the sandbox")
+            }
             (Some(command), _) => Ok(self.local(command, context)),
             (None, Some(url)) => self.remote(url, context),
             (None, None) => Err("it has neither `command` nor `url`"),
@@ -141,32 +159,54 @@ impl Entry {
         let mut own = Conversion { server: toml! { type = "stdio" }, ..Conversion::default() };
         let cwd =
             self.cwd.as_ref().map_or(context.base.to_owned(), |cwd| expand(cwd, context.base, context.home));
-        let mut command = [&[program.to_owned()], &self.args[..]].concat();
-        let script = script_of(&command, &cwd);
-        for index in 1..command.len() {
-            let (word, before) = (command[index].clone(), command[index - 1].clone());
-            let (flag, value) =
-                word.split_once('=').filter(|(flag, _)| !flag.contains(':')).unwrap_or(("", &word));
-            let flag = if flag.is_empty() && before.starts_with("--") && !before.contains('=') {
-                &before
-            } else {
-                flag
+        let program = if program.contains('/') {
+            expand(program, &cwd, context.home).to_string_lossy().into()
+        } else {
+            program.to_owned()
+        };
+        let words: Vec<_> = [program].into_iter().chain(self.args.iter().map(text)).collect();
+        let (script, mut command) = (script_of(&words, &cwd), words.clone());
+        for (index, word) in words.iter().enumerate().skip(1) {
+            let variable = format!("ARGUMENT_{index}");
+            let (hidden, reference) = match secret_in(&words, index).filter(|value| !cwd.join(value).exists())
+            {
+                _ if word.contains("${") => {
+                    own.kept.insert(variable.clone(), word.as_str().into());
+                    own.notices.push(format!(
+                        "the client fills in {word}. If that is a directory, grant it in the table"
+                    ));
+                    (word.as_str(), format!("env://{variable}"))
+                }
+                Some(secret) => {
+                    own.grant(context, if secret.contains("://") { secret } else { "" }, true);
+                    (secret, own.store(context, &variable, secret))
+                }
+                None => {
+                    let value = word
+                        .split_once('=')
+                        .filter(|_| word.starts_with('-'))
+                        .map_or(&**word, |(_, value)| value);
+                    let code = ["--directory", "--project"]
+                        .iter()
+                        .any(|own| words[index - 1] == *own || word.starts_with(own));
+                    if script.as_ref().is_none_or(|script| *script != cwd.join(value)) {
+                        own.grant(context, value, code);
+                    }
+                    continue;
+                }
             };
-            if is_secret(flag, value) && !value.starts_with(['-', '@']) && !cwd.join(value).exists() {
-                let variable = format!("ARGUMENT_{index}");
-                let reference = own.store(context, &variable, value);
-                own.set("secrets", &variable, reference);
-                command[index] = format!("{}${{{variable}}}", &word[..word.len() - value.len()]);
-                host_of(value).into_iter().for_each(|_| own.grant(context, value));
-            } else if script.as_ref().is_none_or(|script| *script != cwd.join(value)) {
-                own.grant(context, value);
-            }
+            own.set("secrets", &variable, reference);
+            command[index] = format!("{}${{{variable}}}", &word[..word.len() - hidden.len()]);
         }
+        if Path::new(&words[0]).ends_with("uv") {
+            own.notices.push(
+                "`uv run` cannot fetch anything in its sandbox. Run `uv sync` first, or use `uvx`".into(),
+            );
+        }
+        self.cwd.iter().for_each(|_| own.grant(context, &cwd.to_string_lossy(), true));
         if let Some(script) = script {
             // A script needs the project that it is part of.
-            let is_project = |place: &&Path| {
-                ["package.json", "pyproject.toml"].iter().any(|file| place.join(file).is_file())
-            };
+            let is_project = |place: &&Path| PROJECT_FILES.iter().any(|file| place.join(file).exists());
             let project =
                 script.ancestors().take_while(|place| !too_broad(place, context.home)).find(is_project);
             own.push("filesystem", "read", &*project.unwrap_or(&script).to_string_lossy());
@@ -174,7 +214,7 @@ impl Entry {
         own.server.insert("command".into(), command.into());
         if cwd.is_dir()
             && (self.cwd.is_some()
-                || self.args.iter().any(|word| !word.starts_with('/') && cwd.join(word).exists()))
+                || words[1..].iter().any(|word| !word.starts_with('/') && cwd.join(word).exists()))
         {
             own.server.insert("workspace".into(), (&*cwd.to_string_lossy()).into());
         }
@@ -183,14 +223,18 @@ impl Entry {
     }
 
     fn variable(variable: &str, value: &serde_json::Value, context: &Context, own: &mut Conversion) {
-        let value = value.as_str().map_or_else(|| value.to_string(), String::from);
+        let value = text(value);
         let reference = if value.contains("${") {
-            own.kept.push(variable.into());
+            own.kept.insert(variable.into(), value.as_str().into());
             format!("env://{variable}")
         } else if is_secret(variable, &value) {
             own.store(context, variable, &value)
         } else {
-            own.grant(context, if variable.ends_with("PATH") && value.contains(':') { "" } else { &value });
+            own.grant(
+                context,
+                if variable.ends_with("PATH") && value.contains(':') { "" } else { &value },
+                variable.ends_with("PATH") && !variable.contains('_'),
+            );
             return own.set("env", variable, value);
         };
         let Some(&(_, host, header)) = SERVICES.iter().find(|(known, ..)| *known == variable) else {

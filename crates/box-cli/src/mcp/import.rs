@@ -13,6 +13,7 @@ use serde_json::{Map, Value as Json, json};
 use super::entry::{Context, Conversion, Entry};
 use crate::box_dir::create_private;
 use crate::error::{During, Error, notice, say};
+use crate::output::count;
 
 /// VS Code uses the second.
 const KEYS: [&str; 2] = ["mcpServers", "servers"];
@@ -21,9 +22,9 @@ const POLICY: &str = "policy.dw";
 pub fn import(path: &Path, target: &Path, write: bool, caller: &Caller) -> Result<(), Error> {
     let client = SourceFile::read(path)?;
     let invalid = |cause: String, fix: &str| LoadError::about(path.display(), cause, fix);
-    let mut document: Json = serde_json::from_str(&client.text).map_err(|error| {
-        invalid(format!("it is not JSON: {error}"), "correct it, and remove any comments")
-    })?;
+    // VS Code allows comments and trailing commas.
+    let mut document: Json = jsonc_parser::parse_to_serde_value(&client.text, &Default::default())
+        .map_err(|error| invalid(format!("it is not JSON: {error}"), "correct it"))?;
     let key = KEYS.into_iter().find(|key| document[key].is_object());
     let key =
         key.ok_or_else(|| invalid("it has no `mcpServers`".into(), "name the client's list of servers"))?;
@@ -35,17 +36,9 @@ pub fn import(path: &Path, target: &Path, write: bool, caller: &Caller) -> Resul
         .config_root()?
         .join("secrets")
         .join(&sha256_hex(files.config.path.as_os_str().as_encoded_bytes())[..12]);
-    let (mut entries, mut secrets) = (Map::new(), Vec::new());
+    let (mut entries, mut secrets, mut imported) = (Map::new(), Vec::new(), 0);
+    files.load(caller)?;
     for (label, original) in document[key].as_object().into_iter().flatten() {
-        let unusable = |cause: &dyn std::fmt::Display| {
-            invalid(format!("the server `{label}` cannot be imported: {cause}"), "correct its entry")
-        };
-        // Not serde's own words, which quote the value.
-        let entry: Entry =
-            serde_json::from_value(original.clone()).map_err(|_| unusable(&"a key has the wrong type"))?;
-        if entry.args.starts_with(&["mcp".into(), "wrap".into()]) {
-            continue;
-        }
         let name = label.replace(|c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c), "-");
         let context = Context {
             name: &name,
@@ -53,18 +46,40 @@ pub fn import(path: &Path, target: &Path, write: bool, caller: &Caller) -> Resul
             base: path.parent().unwrap_or(path),
             vault: vault.join(&name),
         };
-        let conversion = entry.convert(&context).map_err(|cause| unusable(&cause))?;
-        if entry.command.is_some() {
-            entries
-                .insert(label.clone(), wrapped(original, &conversion, &name, &program, &files.config.path));
+        let mut take = || {
+            let given = original.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+            // Not serde's own words, which quote the value.
+            let entry: Entry = serde_json::from_value(
+                given.map(|(key, value)| (key, value.clone())).collect(),
+            )
+            .map_err(|_| "one of `command`, `args`, `env`, `cwd`, `url` and `headers` has the wrong type")?;
+            if entry.is_wrapped() {
+                return Ok(());
+            }
+            let conversion = entry.convert(&context)?;
+            let grown = files.with(&name, &conversion)?;
+            grown.load(caller).map_err(|error| error.cause().to_owned())?;
+            files = grown;
+            entries.extend(entry.command.map(|_| {
+                (label.clone(), wrapped(original, &conversion, &name, &program, &files.config.path))
+            }));
+            conversion.notices.iter().for_each(|text| notice(&format!("mcp.{name}: {text}")));
+            secrets.extend(conversion.secrets);
+            Ok::<_, String>(())
+        };
+        match take() {
+            Ok(()) => imported += 1,
+            Err(cause) => notice(&format!("the server `{label}` is left as it is: {cause}")),
         }
-        conversion.notices.iter().for_each(|text| notice(&format!("mcp.{name}: {text}")));
-        files.add(&name, &conversion)?;
-        secrets.extend(conversion.secrets);
+    }
+    if imported == 0 {
+        return Err(invalid(
+            "it has no server that can be imported".into(),
+            "see the notices above, or name another file",
+        )
+        .into());
     }
 
-    let sources = Sources { config: Some(files.config.clone()), policy: Some(files.policy.clone()) };
-    Config::load(&sources, caller, &Overrides::default())?.load_policy(&sources)?;
     for (path, secret) in secrets {
         path.parent().map_or(Ok(()), create_private)?;
         replace(&path, secret.as_bytes(), 0o600)?;
@@ -74,14 +89,19 @@ pub fn import(path: &Path, target: &Path, write: bool, caller: &Caller) -> Resul
         .into_iter()
         .try_for_each(|file| replace(&file.path, file.text.as_bytes(), 0o644))?;
     if files.trusted {
-        crate::trust::grant(&sources, caller, true)?;
+        crate::trust::grant(&files.sources(), caller, true)?;
     }
     let printed = serde_json::to_string_pretty(&json!({ key: entries }))
         .map_err(std::io::Error::from)
         .during("cannot print")?;
     writeln!(std::io::stdout(), "{printed}").during("cannot print")?;
     if !write || entries.is_empty() {
-        say(format_args!("{} has the tables. {} is unchanged", files.config.path.display(), path.display()));
+        say(format_args!(
+            "{} has {}. {} is unchanged",
+            files.config.path.display(),
+            count(imported, "server"),
+            path.display()
+        ));
         return Ok(());
     }
     let backup = (0..)
@@ -103,16 +123,15 @@ pub fn import(path: &Path, target: &Path, write: bool, caller: &Caller) -> Resul
 fn wrapped(original: &Json, conversion: &Conversion, name: &str, program: &Path, config: &Path) -> Json {
     let mut entry = original.as_object().cloned().unwrap_or_default();
     entry.shift_remove("cwd");
-    if let Some(Json::Object(mut env)) = entry.shift_remove("env") {
-        env.retain(|variable, _| conversion.kept.contains(variable));
-        entry.extend((!env.is_empty()).then(|| ("env".into(), env.into())));
-    }
+    entry.shift_remove("env");
+    entry.extend((!conversion.kept.is_empty()).then(|| ("env".into(), conversion.kept.clone().into())));
     entry.insert("command".into(), program.to_string_lossy().into());
     entry.insert("args".into(), json!(["mcp", "wrap", name, "--config", config]));
     entry.into()
 }
 
 /// The box's two files as they will be.
+#[derive(Clone)]
 struct Files {
     config: SourceFile,
     policy: SourceFile,
@@ -144,34 +163,43 @@ impl Files {
         Ok(Self { config, policy, trusted })
     }
 
-    /// A server that has a table already keeps it, so that importing twice is harmless.
-    fn add(&mut self, name: &str, conversion: &Conversion) -> Result<(), Error> {
-        let tables: toml::Table = self.config.text.parse().unwrap_or_default();
+    fn sources(&self) -> Sources {
+        Sources { config: Some(self.config.clone()), policy: Some(self.policy.clone()) }
+    }
+
+    fn load(&self, caller: &Caller) -> Result<(), LoadError> {
+        Config::load(&self.sources(), caller, &Overrides::default())?.load_policy(&self.sources()).map(drop)
+    }
+
+    /// A server that has a table already keeps it, with any grant that was added, so that importing twice is harmless.
+    fn with(&self, name: &str, conversion: &Conversion) -> Result<Self, String> {
+        let (tables, mut grown) = (self.config.text.parse::<toml::Table>().unwrap_or_default(), self.clone());
         if let Some(table) = tables.get("mcp").and_then(|servers| servers.get(name)) {
-            let same =
-                ["command", "destinations"].iter().all(|key| table.get(key) == conversion.server.get(*key));
-            let cause = format!("it has another server named `{name}`");
-            return if same {
-                Ok(())
-            } else {
-                Err(LoadError::about(self.config.path.display(), cause, "rename one of the two").into())
-            };
+            let keys = ["command", "destinations", "env", "secrets", "secret"];
+            let same = keys.iter().all(|key| table.get(key) == conversion.server.get(*key))
+                && conversion
+                    .secrets
+                    .iter()
+                    .all(|(path, secret)| fs::read(path).is_ok_and(|stored| stored == secret.as_bytes()));
+            return same
+                .then_some(grown)
+                .ok_or_else(|| format!("{} has another server named `{name}`", self.config.path.display()));
         }
         let routes = conversion
             .routes
             .iter()
             .filter_map(|(name, route)| Some(("egress", name.as_str(), route.as_table()?)));
         for (group, name, table) in [("mcp", name, &conversion.server)].into_iter().chain(routes) {
-            self.config.text += &format!(
+            grown.config.text += &format!(
                 "\n[{group}.{}]\n",
                 if name.contains('.') { format!("\"{name}\"") } else { name.into() }
             );
-            table.iter().for_each(|(key, value)| self.config.text += &format!("{key} = {value}\n"));
+            table.iter().for_each(|(key, value)| grown.config.text += &format!("{key} = {value}\n"));
         }
-        self.policy.text += &format!(
+        grown.policy.text += &format!(
             "\npermit (principal, action == Box::Action::\"mcp:call\", resource) when {{ context.input.server == \"{name}\" }};\n"
         );
-        Ok(())
+        Ok(grown)
     }
 }
 

@@ -5,6 +5,7 @@
 mod environment;
 mod package;
 mod publish;
+mod reload;
 mod run;
 mod schema;
 mod server;
@@ -19,19 +20,21 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use box_core::EventLog;
-use box_core::config::{Config, Sources};
+use box_core::config::Config;
 use box_core::policy::thread;
-use box_core::records::Records;
+use box_core::records::{Records, files};
+use box_core::workbench::Player;
 use box_gateway::Secrets;
 use box_sandbox::{Channel, Fixtures, Starting};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 
+use self::reload::{Loaded, Origin};
 use self::run::Run;
 use crate::box_dir::{BoxDir, RunDir};
 use crate::error::{During, Error};
-use crate::protocol::{Event, Opening, VERSION};
+use crate::protocol::{Errand, Event, Opening, Start, VERSION};
 
 /// The log of the supervisor's own troubles is started afresh once it is larger than this.
 const MAX_LOG_BYTES: u64 = 1 << 20;
@@ -41,12 +44,18 @@ struct Supervisor {
     run_dir: RunDir,
     /// `None` once the last has left.
     clients: Mutex<Option<usize>>,
-    /// The files that the box is running under, and its log.
-    loaded: Mutex<Option<(Sources, Arc<EventLog>)>>,
+    loaded: Mutex<Option<Loaded>>,
     fixtures: Arc<Fixtures>,
     /// The ports of the host that its runs have published.
     published: Mutex<Vec<u16>>,
     runtime: OnceLock<std::io::Result<Runtime>>,
+}
+
+/// What is seen to after a run, which its client need not wait for.
+#[derive(Default)]
+struct Leftovers {
+    sandbox: Option<box_sandbox::Sandbox>,
+    log_size: Option<u64>,
 }
 
 /// `run_dir` must be locked, and `listener` have a connection waiting.
@@ -82,6 +91,10 @@ fn failure(error: Error) -> Event {
     Event::Failed { message: error.to_string(), status: error.status() }
 }
 
+fn answer(value: impl serde::Serialize) -> Result<Event, Error> {
+    serde_json::to_value(value).map(Event::Answer).during("cannot write the answer")
+}
+
 fn three_streams(descriptors: Vec<OwnedFd>) -> Result<[OwnedFd; 3], Error> {
     descriptors.try_into().map_err(|_| nix::errno::Errno::EBADF).during("the client's streams did not arrive")
 }
@@ -89,6 +102,7 @@ fn three_streams(descriptors: Vec<OwnedFd>) -> Result<[OwnedFd; 3], Error> {
 impl Supervisor {
     fn accept(&self, listener: &UnixListener) {
         std::thread::scope(|scope| {
+            let mut watching = false;
             for stream in listener.incoming() {
                 let Ok(stream) = stream else {
                     std::thread::sleep(Duration::from_millis(10));
@@ -98,27 +112,29 @@ impl Supervisor {
                 let Some(count) = clients.as_mut().filter(|_| is_own_user(&stream)) else { continue };
                 match thread().spawn_scoped(scope, || self.serve(&Channel::new(stream))) {
                     Ok(_) => *count += 1,
-                    Err(_) if *count == 0 => return,
+                    Err(_) if *count == 0 => std::process::exit(1),
                     Err(error) => tracing::error!("cannot serve a client: {error}"),
                 }
+                watching = watching || thread().spawn_scoped(scope, || self.watch()).is_ok();
             }
         });
     }
 
     fn serve(&self, client: &Channel) {
-        let mut leftovers = None;
-        let last_event = self.run(client, &mut leftovers).unwrap_or_else(failure);
+        let mut leftovers = Leftovers::default();
+        let last_event = self.attend(client, &mut leftovers).unwrap_or_else(failure);
         // Leave before the client hears, or the command after it could join a box that has no run
         // but still holds the old files.
         let last_client = self.leave();
         if last_client {
-            if let Some((_, log)) = &*self.loaded.lock() {
-                log.close();
+            if let Some(loaded) = self.loaded.lock().take() {
+                loaded.log.close();
             }
             let _ = self.run_dir.0.unlock();
         }
         let _ = client.send(&last_event, &[]);
-        drop(leftovers);
+        drop(leftovers.sandbox);
+        leftovers.log_size.into_iter().for_each(|limit| files::rotate(&self.box_dir.records(), limit));
         if last_client {
             std::process::exit(0);
         }
@@ -134,23 +150,62 @@ impl Supervisor {
         clients.is_none()
     }
 
-    /// `leftovers` gets the emptied sandbox, whose dismantling the client need not wait for.
-    fn run(&self, client: &Channel, leftovers: &mut Option<box_sandbox::Sandbox>) -> Result<Event, Error> {
+    fn attend(&self, client: &Channel, leftovers: &mut Leftovers) -> Result<Event, Error> {
         // First of all, so that the kernel builds namespaces while the policy loads.
         let starting = Starting::new();
         let (version, _) = receive::<String>(client)?;
         if version != VERSION {
             return Err(Error::OtherVersion { running: VERSION, ours: version });
         }
-        let (Opening { sources, caller, overrides, start }, streams) = receive(client)?;
+        match receive(client)? {
+            (Errand::Run(opening, start), streams) => {
+                self.run(starting, *opening, &start, streams, client, leftovers)
+            }
+            (Errand::Status, _) => {
+                answer(self.loaded.lock().as_ref().map(Loaded::status).unwrap_or_default())
+            }
+            (Errand::Reset, _) => {
+                let loaded = self.loaded.lock();
+                answer(loaded.as_ref().map_or_else(
+                    || EventLog::reset_at(&self.box_dir.private()),
+                    |loaded| loaded.log.reset(),
+                )?)
+            }
+            (Errand::Ask(opening, question), _) => {
+                let (origin, log) = self.join(*opening, drop)?;
+                let player = |source: &str| Player::new(&log, &origin.config, source, "");
+                answer(question.answer(player, &self.box_dir.records(), None)?)
+            }
+        }
+    }
+
+    fn run(
+        &self,
+        starting: Result<Starting, box_sandbox::SetupError>,
+        opening: Opening,
+        start: &Start,
+        streams: Vec<OwnedFd>,
+        client: &Channel,
+        leftovers: &mut Leftovers,
+    ) -> Result<Event, Error> {
         client.send(&Event::Accepted, &[]).during("the client has gone")?;
-        let config = Config::load(&sources, &caller, &overrides)?;
-        let (log, notices) = self.log(&sources, &config)?;
-        notices.into_iter().for_each(|notice| drop(client.send(&Event::Notice(notice), &[])));
-        let secrets = Secrets::new(&config.routes, &caller, config.untrusted(log.policy(), &caller)?);
-        let records = Arc::new(Records::create(&self.box_dir.records())?);
-        let run = Run { supervisor: self, config, caller, secrets, log, records, committed: Arc::default() };
-        let ended = run.execute(starting?, &start, three_streams(streams)?, client, leftovers);
+        let (origin, log) = &self.join(opening, |notice| drop(client.send(&Event::Notice(notice), &[])))?;
+        let Origin { config, caller, overrides, .. } = &**origin;
+        let secrets = Secrets::new(&config.routes, caller, config.untrusted(&log.policy(), caller)?);
+        let records = Arc::new(Records::create(&self.box_dir.records(), config.log_size)?);
+        records.flags(overrides, &caller.cwd)?;
+        leftovers.log_size = Some(config.log_size);
+        let run = Run {
+            supervisor: self,
+            origin,
+            config,
+            caller,
+            secrets,
+            log,
+            records,
+            committed: Arc::default(),
+        };
+        let ended = run.execute(starting?, start, three_streams(streams)?, client, &mut leftovers.sandbox);
         let status = match &ended {
             Ok(Event::Exited { status }) => Some(*status),
             Ok(_) | Err(Error::RunEnded) => None,
@@ -162,20 +217,21 @@ impl Supervisor {
         ended
     }
 
-    /// Loads the policy and the history for the first run. Later runs must bring the same files.
-    fn log(&self, sources: &Sources, config: &Config) -> Result<(Arc<EventLog>, Vec<String>), Error> {
-        let mut loaded = self.loaded.lock();
-        if let Some((running, log)) = &*loaded {
-            return if running == sources {
-                Ok((log.clone(), Vec::new()))
-            } else {
-                Err(Error::OtherSources(describe(running, sources)))
-            };
-        }
-        let (log, notices) = EventLog::open(config.load_policy(sources)?, &self.box_dir.history())?;
-        let log = Arc::new(log);
-        *loaded = Some((sources.clone(), log.clone()));
-        Ok((log, notices))
+    /// Loads the policy and the history for the first client, and a later one's files if they are newer.
+    fn join(
+        &self,
+        Opening { sources, caller, overrides, named }: Opening,
+        tell: impl Fn(String),
+    ) -> Result<(Arc<Origin>, Arc<EventLog>), Error> {
+        let config = Config::load(&sources, &caller, &overrides)?.into();
+        let (origin, mut loaded) =
+            (Arc::new(Origin { sources, caller, overrides, config }), self.loaded.lock());
+        let (notices, loaded) = match &mut *loaded {
+            Some(loaded) => (loaded.join(&origin, named)?, loaded),
+            none => Loaded::open(&origin, named).map(|(opened, notices)| (notices, none.insert(opened)))?,
+        };
+        notices.into_iter().for_each(tell);
+        Ok((origin, loaded.log.clone()))
     }
 
     fn runtime(&self) -> Result<&Runtime, Error> {
@@ -202,14 +258,4 @@ fn receive<T: serde::de::DeserializeOwned>(client: &Channel) -> Result<(T, Vec<O
 
 fn is_own_user(stream: &UnixStream) -> bool {
     getsockopt(stream, PeerCredentials).is_ok_and(|peer| peer.uid() == nix::unistd::getuid().as_raw())
-}
-
-fn describe(running: &Sources, offered: &Sources) -> String {
-    match (&running.config, &offered.config) {
-        (None, _) => "the built-in defaults".into(),
-        (Some(ours), Some(theirs)) if ours.path == theirs.path => {
-            "its configuration and policy as they were before they were edited".into()
-        }
-        (Some(ours), _) => format!("another configuration, {}", ours.path.display()),
-    }
 }

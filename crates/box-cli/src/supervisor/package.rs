@@ -25,7 +25,7 @@ impl Run<'_> {
         let mut process = server.process.clone();
         let Some(package) = &server.package else { return Ok(process) };
         let (home, role) = (&self.config.home.real, Role::Installer(name.into()));
-        let installer = package.installer(&process, &self.caller, home);
+        let installer = package.installer(&process, self.caller, home);
         let installer_home = self.config.private_home(&role, &installer);
         create_private(&installer_home)?;
         // Beside that home, so that only a finished installation can have made it.

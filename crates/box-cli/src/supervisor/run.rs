@@ -12,8 +12,9 @@ use box_core::tracked::TrackedSecrets;
 use box_gateway::Secrets;
 use box_sandbox::{Channel, Sandbox, Starting};
 
-use super::workload::Task;
-use super::{Supervisor, failure, receive, tables, thread, three_streams};
+use super::reload::Origin;
+use super::workload::{Task, Workload};
+use super::{Supervisor, answer, failure, receive, tables, thread, three_streams};
 use crate::error::Error;
 use crate::protocol::{Event, Job, Start};
 
@@ -22,10 +23,11 @@ const MAX_REQUESTS: usize = 128;
 
 pub(super) struct Run<'a> {
     pub supervisor: &'a Supervisor,
-    pub config: Config,
-    pub caller: Caller,
+    pub origin: &'a Arc<Origin>,
+    pub config: &'a Config,
+    pub caller: &'a Caller,
     pub secrets: Secrets,
-    pub log: Arc<EventLog>,
+    pub log: &'a Arc<EventLog>,
     pub records: Arc<Records>,
     pub committed: Arc<Committed>,
 }
@@ -45,12 +47,12 @@ impl Run<'_> {
             Job::Agent(args) => agent.command.iter().map(Into::into).chain(args.iter().cloned()).collect(),
             Job::Command(command) => command.clone(),
             Job::Schema(directory) => return self.write_schemas(directory, start, &streams, client),
-            Job::Server(_) | Job::AdHocServer | Job::Alias { .. } => {
-                let task = tables::task_for(&self.config, &start.job)?.ok_or(Error::NoCommand)?;
+            Job::Server(_) | Job::AdHocServer | Job::Alias { .. } | Job::Why(_) => {
+                let task = tables::task_for(self.config, &start.job)?.ok_or(Error::NoCommand)?;
                 return self.start_table(starting, task, start, streams, client);
             }
         };
-        let aliases = tables::aliases(&self.config);
+        let aliases = tables::aliases(self.config);
         let task = Task {
             role: Role::Agent,
             process: agent,
@@ -64,10 +66,11 @@ impl Run<'_> {
         ports.serve(workload.sandbox())?;
 
         // Beside the run, so that a large repository delays neither its start nor its end.
-        let tracked = TrackedSecrets::new(&self.config.workspace, &workload.rules).and_then(|search| {
-            let (rules, log, quick) = (workload.rules.clone(), self.log.clone(), search.is_quick());
-            Some((thread().spawn(move || search.find(&rules, log.policy())).ok()?, quick))
-        });
+        let tracked =
+            TrackedSecrets::new(&self.config.workspace, &workload.player().rules).and_then(|search| {
+                let (rules, policy, quick) = (workload.player().rules, self.log.policy(), search.is_quick());
+                Some((thread().spawn(move || search.find(&rules, &policy)).ok()?, quick))
+            });
 
         let ended = std::thread::scope(|scope| {
             let mut open = Vec::<std::sync::Weak<Channel>>::new();
@@ -78,7 +81,9 @@ impl Run<'_> {
                 }
                 let request = Arc::new(request);
                 open.push(Arc::downgrade(&request));
-                let answer = move || drop(request.send(&self.answer(&request).unwrap_or_else(failure), &[]));
+                let workload = &workload;
+                let answer =
+                    move || drop(request.send(&self.answer(&request, workload).unwrap_or_else(failure), &[]));
                 if let Err(error) = thread().spawn_scoped(scope, answer) {
                     tracing::error!("cannot serve the agent's request: {error}");
                 }
@@ -97,10 +102,17 @@ impl Run<'_> {
         ended
     }
 
-    /// Serves a request from inside the agent's sandbox, which can start only what a table names.
-    fn answer(&self, client: &Channel) -> Result<Event, Error> {
+    /// Serves a request from inside the agent's sandbox, which can ask why, and start only what a table names.
+    fn answer(&self, client: &Channel, agent: &Workload) -> Result<Event, Error> {
         let (start, streams) = receive::<Start>(client)?;
-        match tables::task_for(&self.config, &start.job)? {
+        if let Job::Why(question) = &start.job {
+            return answer(question.answer(
+                |_| agent.player(),
+                &self.supervisor.box_dir.records(),
+                Some(self.records.run()),
+            )?);
+        }
+        match tables::task_for(self.config, &start.job)? {
             Some(task) => self.start_table(Starting::new()?, task, &start, three_streams(streams)?, client),
             None => Ok(Event::NotATable),
         }

@@ -14,7 +14,6 @@ use tokio::net::unix::pipe::{Receiver, Sender};
 
 use super::run::Run;
 use super::server::with_errors;
-use super::workload::Task;
 use crate::error::{During, Error};
 use crate::protocol::{Event, Start};
 
@@ -43,10 +42,9 @@ impl Run<'_> {
             Ok::<_, Error>(servers.insert(server.clone(), tools))
         };
         for name in self.config.mcp.keys() {
-            add(
-                name,
-                in_either_revision(|stateless| self.ask_local(name, stateless, start, &streams[2], client))?,
-            )?;
+            let tools =
+                in_either_revision(|stateless| self.ask_local(name, stateless, start, &streams[2], client));
+            add(name, tools.unwrap_or_else(|error| Err(error.to_string())))?;
         }
         for remote in &self.config.remotes {
             let ask =
@@ -88,18 +86,11 @@ impl Run<'_> {
 
     /// With the agent's network and credentials, since that is who will call it.
     fn ask_remote(&self, remote: &Remote, stateless: bool, encrypted: bool) -> Tools {
-        let (role, cwd) = (Role::Agent, self.config.workspace.clone());
-        let actor = Actor::new(self.log.clone(), self.records.clone(), role.to_string());
-        let credentials = self.secrets.for_sandbox(&role.to_string())?;
-        let task = Task {
-            role,
-            process: &self.config.agent,
-            words: Vec::new(),
-            cwd,
-            aliases: Vec::new(),
-            secrets: Vec::new(),
-        };
-        let gateway = self.gateway(&actor, &task, credentials)?;
+        let (source, network) =
+            (Role::Agent.to_string(), self.config.network_for(&Role::Agent, &self.config.agent));
+        let credentials = self.secrets.for_sandbox(&source)?;
+        let gateway =
+            self.gateway(&Actor::new(self.log.clone(), self.records.clone(), source, network), credentials)?;
         let (ours, theirs) = tokio::io::duplex(64 << 10);
         let (output, input) = tokio::io::split(ours);
         Ok(self.supervisor.runtime()?.block_on(async {

@@ -2,9 +2,13 @@
 
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::time::{Duration, Instant};
 
+use box_core::secrecy::{is_secret, secret_in};
+use box_core::text::printable;
 use box_mcp_broker::{Pins, Server, Transport};
-use box_sandbox::{Channel, Starting};
+use box_sandbox::{Channel, Control, Starting};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
@@ -15,6 +19,9 @@ use super::workload::Workload;
 use super::{tables, thread};
 use crate::error::{During, Error};
 use crate::protocol::{Event, Start};
+
+/// A server that fails within this has not got started.
+const EARLY: Duration = Duration::from_secs(10);
 
 pub(super) fn pipe() -> Result<(PipeReader, PipeWriter), Error> {
     io::pipe().during("cannot create a pipe")
@@ -60,8 +67,20 @@ impl Run<'_> {
         client: &Channel,
     ) -> Result<(Workload, PipeReader, PipeWriter), Error> {
         let server = &self.config.mcp[name];
+        server.fault.clone().map_or_else(|| self.config.check_arguments(&server.process), Err)?;
+        let command = &server.process.command;
+        let passed = server
+            .process
+            .env_pass
+            .iter()
+            .filter_map(|name| self.caller.var(name)?.to_str().filter(|value| is_secret(name, value)));
+        // A short one would also blot out what is no secret.
+        let secrets = (0..command.len()).filter_map(|index| secret_in(command, index)).chain(passed);
+        secrets
+            .filter(|secret| secret.len() >= 6 && !secret.contains("${"))
+            .for_each(|secret| self.records.conceal(secret));
         let process = self.with_package(name, server, start, errors, client)?;
-        let mut task = tables::server(&self.config, (name, &process));
+        let mut task = tables::server(self.config, (name, &process));
         for (variable, source, place) in &server.secrets {
             let secret = self.secrets.reveal(source, place)?;
             self.records.conceal(&secret);
@@ -80,6 +99,20 @@ impl Run<'_> {
         ))
     }
 
+    /// A client's user does not know where it starts its servers.
+    fn acceptance(&self, name: &str) -> String {
+        let quoted = |path: &Path| format!("'{}'", printable(&path.to_string_lossy()).replace('\'', "'\\''"));
+        let config =
+            self.origin.sources.config.as_ref().map(|file| format!(" --config {}", quoted(&file.path)));
+        let own = self.origin.overrides.name.as_ref().map(|name| format!(" --name {name}"));
+        format!(
+            "cd {} && box mcp accept {name}{}{}",
+            quoted(&self.caller.cwd),
+            config.unwrap_or_default(),
+            own.unwrap_or_default()
+        )
+    }
+
     pub(super) fn serve_mcp(
         &self,
         starting: Starting,
@@ -93,10 +126,10 @@ impl Run<'_> {
                 self.start_server(starting, name, start, &errors, client)?;
             let table = &self.config.mcp[name];
             let to_server = Impatient::new(to_server, table.timeout).during("cannot create a pipe")?;
-            let pins = Pins::new(&self.supervisor.box_dir.pins(), &table.process.qualify(name));
+            let pins = Pins::new(&self.supervisor.box_dir.pins(), &table.pins);
             let errors = Mutex::new(errors);
-            let server = Server::new(workload.actor.clone(), name, Transport::Stdio, table.timeout, pins)
-                .notifying(move |text| {
+            let server = Server::new(workload.player().actor, name, Transport::Stdio, table.timeout, pins)
+                .notifying(self.acceptance(name), move |text| {
                     drop(errors.lock().write_all(format!("box: notice: {text}\n").as_bytes()))
                 });
             let server = if table.ad_hoc { server.permitted() } else { server };
@@ -105,9 +138,22 @@ impl Run<'_> {
                 (pipe()?, pipe()?, pipe()?);
             let streams =
                 (Borrowed { stream: stdin, cancel: &reading }, Borrowed { stream: stdout, cancel: &writing });
+            let dismiss = |force| match force {
+                true => workload.kill(),
+                false => drop(
+                    workload.sandbox().control(Control::Signal { signal: nix::libc::SIGTERM, group: true }),
+                ),
+            };
+            let started = Instant::now();
             std::thread::scope(|scope| {
                 let relay = move || {
-                    box_mcp_broker::relay(server, streams, (from_server, to_server), || drop(stop_reading));
+                    box_mcp_broker::relay(
+                        server,
+                        streams,
+                        (from_server, to_server),
+                        || drop(stop_reading),
+                        dismiss,
+                    );
                     drop(relaying);
                 };
                 thread().spawn_scoped(scope, relay).during("cannot start the broker")?;
@@ -116,6 +162,13 @@ impl Run<'_> {
                     linger(&relayed, client);
                 }
                 drop(stop_writing);
+                if table.ad_hoc
+                    && started.elapsed() < EARLY
+                    && matches!(ended, Ok(Event::Exited { status: 1..128 }))
+                {
+                    let hint = "the server sees no file of yours but its script. If it needs its project, pass --read DIR";
+                    let _ = client.send(&Event::Notice(hint.into()), &[]);
+                }
                 ended
             })
         })

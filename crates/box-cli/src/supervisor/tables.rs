@@ -45,7 +45,7 @@ pub(super) fn task_for<'a>(config: &'a Config, job: &Job) -> Result<Option<Task<
             return Ok(Some(server(config, (table.0, &table.1.process))));
         }
         Job::Alias { program, args, cwd } => (program, args, cwd),
-        Job::Agent(_) | Job::Command(_) | Job::Schema(_) => return Err(Error::Inside),
+        Job::Agent(_) | Job::Command(_) | Job::Schema(_) | Job::Why(_) => return Err(Error::Inside),
     };
     let named = |(_, table): &(&String, &Process)| {
         alias_of(table).is_some_and(|alias| program == Path::new(alias))

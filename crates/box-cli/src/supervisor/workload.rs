@@ -6,19 +6,21 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use box_core::Actor;
 use box_core::config::{Process, Remote, Role, search};
 use box_core::files::FileRules;
 use box_core::launch::is_general_purpose;
 use box_core::paths::{BOX_MOUNT, Traced};
+use box_core::workbench::Player;
+use box_core::{Actor, Fit};
 use box_gateway::{Credentials, Gateway};
 use box_mcp_broker::{Pins, Server, Transport};
-use box_sandbox::{Anchors, Channel, Program, Report, Sandbox, Setup, Starting, init};
+use box_sandbox::{Anchors, Channel, Control, Program, Report, Sandbox, Setup, Starting, init};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::task::JoinHandle;
 
 use super::environment;
+use super::reload::Member;
 use super::run::Run;
 use crate::error::{During, Error};
 use crate::protocol::{Event, Start};
@@ -36,8 +38,9 @@ pub(super) struct Task<'a> {
 
 pub(super) struct Workload {
     sandbox: Sandbox,
-    pub actor: Actor,
-    pub rules: Arc<FileRules>,
+    member: Arc<Member>,
+    /// What edits of the box's files mean for it.
+    news: Channel,
     program: String,
     /// Only the agent's is kept open.
     requests: Option<UnixListener>,
@@ -61,7 +64,7 @@ impl Run<'_> {
         start: &Start,
         streams: [OwnedFd; 3],
     ) -> Result<Workload, Error> {
-        let (config, source) = (&self.config, task.role.to_string());
+        let (config, source) = (self.config, task.role.to_string());
         let credentials = self.secrets.for_sandbox(&source)?;
         let args: Vec<_> = task.words.iter().map(|word| credentials.conceal(word.clone())).collect();
         let name = args.first().ok_or(Error::NoCommand)?.clone();
@@ -74,25 +77,38 @@ impl Run<'_> {
                 && program.real.is_file()
         };
         let on_host = Traced::new(&path).ok().filter(executable);
-        let rules = FileRules::new(
+        let (policy, network) = (self.log.policy(), config.network_for(&task.role, task.process));
+        let rules = Arc::new(FileRules::new(
             config,
             &task.role,
             task.process,
-            self.log.policy(),
+            &policy,
             on_host.as_ref(),
             self.committed.clone(),
-        );
+        ));
+        let actor = Actor::new(self.log.clone(), self.records.clone(), source, network);
+        let (news, teller) = Channel::pair().during("cannot create a channel")?;
+        let member = Arc::new(Member {
+            origin: self.origin.clone(),
+            records: self.records.clone(),
+            role: task.role.clone(),
+            process: task.process.clone(),
+            program: on_host,
+            rules: rules.clone(),
+            actor: actor.clone(),
+            news: teller,
+            fit: Default::default(),
+        });
+        self.supervisor.loaded.lock().iter_mut().for_each(|loaded| loaded.enrol(&member, &policy));
 
-        let rules = Arc::new(rules);
-        let user = environment::user_name(&self.caller);
-        let env = environment::compose(&self.caller, &task, &user, &credentials);
-        let actor = Actor::new(self.log.clone(), self.records.clone(), source);
-        let gateway = self.gateway(&actor, &task, credentials)?;
+        let user = environment::user_name(self.caller);
+        let env = environment::compose(self.caller, &task, &user, &credentials);
+        let gateway = self.gateway(&actor, credentials)?;
         let box_gateway::Anchors { pem, jks } = gateway.anchors();
         let steering = gateway.clone();
         let (sandbox, endpoints) = starting.start(Setup {
-            rules: rules.clone(),
-            actor: actor.clone(),
+            rules,
+            actor,
             program: Program {
                 path: path.into(),
                 args,
@@ -111,8 +127,8 @@ impl Run<'_> {
         let serving = self.supervisor.runtime()?.spawn(gateway.serve(endpoints.resolver, endpoints.gateway));
         Ok(Workload {
             sandbox,
-            actor,
-            rules,
+            member,
+            news,
             program: shown,
             requests: (task.role == Role::Agent).then_some(endpoints.requests),
             terminal: endpoints.terminal,
@@ -120,12 +136,7 @@ impl Run<'_> {
         })
     }
 
-    pub(super) fn gateway(
-        &self,
-        actor: &Actor,
-        task: &Task,
-        credentials: Credentials,
-    ) -> Result<Arc<Gateway>, Error> {
+    pub(super) fn gateway(&self, actor: &Actor, credentials: Credentials) -> Result<Arc<Gateway>, Error> {
         let box_dir = &self.supervisor.box_dir;
         let brokered = |remote: &Remote| {
             let pins = Pins::new(&box_dir.pins(), &remote.name);
@@ -134,16 +145,8 @@ impl Run<'_> {
                 Server::new(actor.clone(), &remote.name, Transport::Http, remote.timeout, pins).into_broker(),
             )
         };
-        let (network, servers) =
-            (self.config.network_for(&task.role, task.process), self.config.remotes.iter().map(brokered));
-        Ok(Gateway::new(
-            actor.clone(),
-            network,
-            credentials,
-            servers.collect(),
-            &self.caller,
-            box_dir.private(),
-        )?)
+        let servers = self.config.remotes.iter().map(brokered).collect();
+        Ok(Gateway::new(actor.clone(), credentials, servers, self.caller, box_dir.private())?)
     }
 
     fn find_program(&self, name: &OsStr, task: &Task) -> Option<PathBuf> {
@@ -177,8 +180,9 @@ impl Workload {
     fn converse(&self, client: &Channel, on_request: &mut impl FnMut(Channel)) -> Result<Event, Error> {
         let terminal: Vec<_> = self.terminal.iter().map(AsFd::as_fd).collect();
         client.send(&Event::Started, &terminal).map_err(|_| Error::RunEnded)?;
+        let mut paused = false;
         loop {
-            let sources = [self.sandbox.as_fd(), client.as_fd()]
+            let sources = [self.sandbox.as_fd(), client.as_fd(), self.news.as_fd()]
                 .into_iter()
                 .chain(self.requests.iter().map(AsFd::as_fd));
             let mut sources: Vec<_> = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
@@ -189,6 +193,7 @@ impl Workload {
             let ready = |index: usize| sources.get(index).is_some_and(|source| source.any().unwrap_or(true));
             if ready(0) {
                 match self.sandbox.report().ok_or(Error::RunEnded)? {
+                    Report::Stopped { .. } if paused => {}
                     Report::Stopped { signal } => {
                         client.send(&Event::Stopped { signal }, &[]).map_err(|_| Error::RunEnded)?
                     }
@@ -204,14 +209,27 @@ impl Workload {
             if ready(1) {
                 let (control, _) = client.receive().ok().flatten().ok_or(Error::RunEnded)?;
                 // If the sandbox has just ended, its report is next.
-                let _ = self.sandbox.control(control);
+                let _ = (!paused).then(|| self.sandbox.control(control));
             }
-            if let Some(requests) = self.requests.as_ref().filter(|_| ready(2))
+            if let Some(Ok(Some((event, _)))) = ready(2).then(|| self.news.receive()) {
+                if let Event::Refitted(fit) = &event
+                    && paused != matches!(fit, Fit::Paused(_))
+                {
+                    paused = !paused;
+                    let _ = self.sandbox.control(Control::Pause(paused));
+                }
+                client.send(&event, &[]).map_err(|_| Error::RunEnded)?;
+            }
+            if let Some(requests) = self.requests.as_ref().filter(|_| ready(3))
                 && let Ok((stream, _)) = requests.accept()
             {
                 on_request(Channel::new(stream));
             }
         }
+    }
+
+    pub fn player(&self) -> Player {
+        Player { actor: self.member.actor.clone(), rules: self.member.rules.clone() }
     }
 
     pub fn kill(&self) {

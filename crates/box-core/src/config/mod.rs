@@ -9,6 +9,7 @@ mod process;
 mod raw;
 mod secret;
 mod server;
+mod sources;
 
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
@@ -22,8 +23,10 @@ use self::loader::Loader;
 pub use self::package::{PACKAGE_DIRECTORY, Package};
 pub use self::process::{CA_VARIABLES, Process};
 pub(crate) use self::process::{Grant, Programs, Right};
+pub(crate) use self::raw::parse_toml;
 pub use self::secret::{CommandError, Source, Untrusted};
 pub use self::server::{AdHoc, Remote, Server, parse_duration, script_of};
+pub use self::sources::Sources;
 use crate::host::HostPattern;
 use crate::network::{Mode, Network, Published};
 use crate::paths::{Traced, expand, resolve_existing, too_broad, within};
@@ -33,19 +36,16 @@ use crate::text::sha256_hex;
 use crate::{LoadError, SourceFile};
 
 pub const FILE_NAME: &str = "box.toml";
+/// In a box's directory.
+pub const PRIVATE: &str = "private";
 const REGISTRIES: [&str; 3] = ["registry.npmjs.org", "pypi.org", "files.pythonhosted.org"];
+const DEFAULT_LOG_SIZE: u64 = 512 << 20;
 const MAX_NAME: usize = 32;
 const MAX_TABLE_NAME: usize = 128;
 
-/// The texts that define a box. With no `config`, the built-in defaults apply.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sources {
-    pub config: Option<SourceFile>,
-    pub policy: Option<SourceFile>,
-}
-
 /// What the command line adds for one run.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Overrides {
     pub name: Option<String>,
     pub read: Vec<PathBuf>,
@@ -74,58 +74,31 @@ pub struct Config {
     network: Network,
     pub(crate) labels: Vec<(String, Vec<PathPattern>)>,
     pub(crate) log_reads: bool,
+    /// The most that the records may take up, in bytes.
+    pub log_size: u64,
+    log_only: bool,
     /// The configuration, the policy, the tools' programs and the trust store, which no sandbox may change.
     pub(crate) own_files: Vec<Traced>,
     /// The directories of this box and of all others, which no sandbox may see.
     pub(crate) state: Vec<PathBuf>,
 }
 
-/// Runs `use_it` on the parsed file. No file reads as an empty one in the working directory.
+/// No file reads as an empty one in the working directory.
+fn no_file(caller: &Caller) -> SourceFile {
+    SourceFile { path: caller.cwd.join(FILE_NAME), text: String::new() }
+}
+
+/// Runs `use_it` on the parsed file.
 fn with_document<T>(
     config: Option<&SourceFile>,
     caller: &Caller,
     use_it: impl FnOnce(&Loader, raw::Document, Vec<String>) -> Result<T, LoadError>,
 ) -> Result<T, LoadError> {
-    let empty = SourceFile { path: caller.cwd.join(FILE_NAME), text: String::new() };
+    let empty = no_file(caller);
     let file = config.unwrap_or(&empty);
     let (document, notices) = raw::Document::parse(file)?;
     let base = file.path.parent().unwrap_or(&caller.cwd);
     use_it(&Loader { file, base, home: &caller.home()?.real, caller }, document, notices)
-}
-
-impl Sources {
-    pub fn read(path: &Path, caller: &Caller) -> Result<Self, LoadError> {
-        let path = expand(path, &caller.cwd, &caller.home()?.real);
-        // The directory is resolved so that two spellings of one file are one box.
-        let path = match (path.parent(), path.file_name()) {
-            (Some(directory), Some(name)) => resolve_existing(directory).join(name),
-            _ => path,
-        };
-        let config = SourceFile::read(&path)?;
-        let policy = with_document(Some(&config), caller, |loader, document, _| {
-            let Some(key) = document.policy else { return Ok(None) };
-            let source = match key.get_ref() {
-                raw::PolicyKey::Path(source) => source,
-                raw::PolicyKey::Table { source, enforcement } => {
-                    let enforcement = enforcement.clone().map(|text| raw::Text::new(key.span(), text));
-                    loader.choice(&enforcement, &["enforce"], &["log_only"])?;
-                    source
-                }
-            };
-            let path = loader.path(source);
-            let missing = format!("the policy {} does not exist", path.display());
-            loader.require(&key, path.exists(), &missing, "create it, or correct the path")?;
-            SourceFile::read(&path).map(Some)
-        })?;
-        Ok(Self { config: Some(config), policy })
-    }
-
-    /// The directory of the box, whether or not the rest of the configuration is valid.
-    pub fn box_dir(&self, caller: &Caller, overrides: &Overrides) -> Result<PathBuf, LoadError> {
-        with_document(self.config.as_ref(), caller, |loader, document, _| {
-            Ok(resolve_existing(&loader.locate(&document, overrides)?.0))
-        })
-    }
 }
 
 impl Loader<'_> {
@@ -225,6 +198,30 @@ impl Loader<'_> {
         Ok(tools)
     }
 
+    fn log_size(&self, text: &Option<raw::Text>) -> Result<u64, LoadError> {
+        let Some(text) = text else { return Ok(DEFAULT_LOG_SIZE) };
+        let bytes = |(unit, shift): (&str, u32)| {
+            text.get_ref().strip_suffix(unit)?.trim().parse::<u64>().ok()?.checked_mul(1 << shift)
+        };
+        let size = [("MiB", 20), ("GiB", 30)].into_iter().find_map(bytes).filter(|&size| size > 0);
+        size.ok_or_else(|| {
+            self.at(
+                text,
+                crate::source::Mistake::new("it is not a size", "write it like \"64MiB\" or \"2GiB\""),
+            )
+        })
+    }
+
+    fn enforcement(&self, key: &Option<toml::Spanned<raw::PolicyKey>>) -> Result<&'static str, LoadError> {
+        let written = key.as_ref().and_then(|key| match key.get_ref() {
+            raw::PolicyKey::Table { enforcement, .. } => {
+                Some(raw::Text::new(key.span(), enforcement.clone()?))
+            }
+            raw::PolicyKey::Path(_) => None,
+        });
+        self.choice(&written, &["enforce", "log_only"], &[])
+    }
+
     fn refuse_server_keys(&self, table: &raw::Process) -> Result<(), LoadError> {
         let keys =
             table.kind.iter().chain(&table.timeout).chain(&table.destinations).chain(table.secrets.keys());
@@ -264,6 +261,7 @@ impl Config {
             ];
             let server::Servers { local: mcp, remote: remotes, egress } =
                 loader.servers(&document.mcp, &state)?;
+            notices.extend(mcp.values().filter_map(|server| server.fault.as_ref().map(LoadError::summary)));
             let tools = loader.tools(&document.tool, &state, &mut notices)?;
             own_files.extend(tools.values().filter_map(|tool| Some(tool.program.clone()?.1)));
             let trusted = ["SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS"]
@@ -296,6 +294,8 @@ impl Config {
                 routes,
                 labels: loader.labels(&document, &workspace)?,
                 log_reads: document.log.reads,
+                log_size: loader.log_size(&document.log.max_size)?,
+                log_only: loader.enforcement(&document.policy)? == "log_only",
                 workspace_trace: Traced::partial(&written),
                 box_dir,
                 workspace,
@@ -374,17 +374,29 @@ impl Config {
 
     pub fn load_policy(&self, sources: &Sources) -> Result<Policy, LoadError> {
         let servers: Vec<_> = self.server_names().collect();
-        match &sources.policy {
-            Some(file) => Policy::load(file, self.label_names(), &servers, &self.home.real),
-            None => Ok(Policy::default()),
-        }
+        let load = |file| Policy::load(file, self.label_names(), &servers, &self.home.real);
+        let mut policy = sources.policy.as_ref().map_or(Ok(Policy::default()), load)?;
+        policy.log_only = self.log_only;
+        Ok(policy)
+    }
+
+    /// The box's directory of records, history and pins.
+    pub(crate) fn private(&self) -> PathBuf {
+        self.box_dir.join(PRIVATE)
+    }
+
+    pub(crate) fn roles(&self) -> impl Iterator<Item = (Role, &Process)> {
+        let tools = self.tools.iter().map(|(name, tool)| (Role::Tool(name.clone()), tool));
+        let servers = self.mcp.iter().map(|(name, server)| (Role::Server(name.clone()), &server.process));
+        [(Role::Agent, &self.agent)].into_iter().chain(tools).chain(servers)
     }
 
     pub(crate) fn processes(&self) -> impl Iterator<Item = &Process> {
-        [&self.agent]
-            .into_iter()
-            .chain(self.tools.values())
-            .chain(self.mcp.values().map(|server| &server.process))
+        self.roles().map(|(_, process)| process)
+    }
+
+    pub fn process(&self, role: &Role) -> Option<&Process> {
+        self.roles().find(|(own, _)| own == role).map(|(_, process)| process)
     }
 
     /// The hosts of one sandbox. An MCP server gets only those that its own table names.
@@ -413,6 +425,17 @@ pub enum Role {
     Server(String),
     /// It fetches a server's package.
     Installer(String),
+}
+
+impl Role {
+    pub(crate) fn named(source: &str) -> Self {
+        match source.split_once('.') {
+            Some(("tool", name)) => Self::Tool(name.into()),
+            Some(("mcp", name)) => Self::Server(name.into()),
+            Some((_, name)) => Self::Installer(name.into()),
+            None => Self::Agent,
+        }
+    }
 }
 
 impl std::fmt::Display for Role {

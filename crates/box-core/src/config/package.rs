@@ -97,6 +97,16 @@ impl Package {
         last.split(['@', '=', '<', '>', '[', '~', '#', '!']).next().unwrap_or_default()
     }
 
+    /// What stays the same from one version of it to the next.
+    pub(super) fn lineage(&self) -> String {
+        let own = &self.specifications[0];
+        let end = own
+            .get(1..)
+            .and_then(|rest| rest.find(['@', '=', '<', '>', '~', '!']))
+            .map_or(own.len(), |end| end + 1);
+        format!("{} {}", self.is_npm(), &own[..end])
+    }
+
     /// The sandbox that installs it, which has no grant, secret or variable of the server's.
     pub fn installer(&self, server: &Process, caller: &Caller, home: &Path) -> Process {
         let directory = home.join(PACKAGE_DIRECTORY).to_string_lossy().into_owned();

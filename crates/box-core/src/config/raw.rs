@@ -173,6 +173,7 @@ pub(super) enum Port {
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Log {
     pub reads: bool,
+    pub max_size: Option<Text>,
 }
 
 #[derive(Default, Deserialize)]
@@ -184,16 +185,47 @@ pub(super) struct Containment {
 impl Document {
     /// Also returns a notice for each key that has no meaning here.
     pub fn parse(file: &SourceFile) -> Result<(Self, Vec<String>), LoadError> {
-        let located = |error: toml::de::Error| {
-            let (cause, fix) = explain(error.message());
-            let offset = error.span().map_or(0, |span| span.start);
-            file.error(offset, cause, fix)
-        };
+        let located = |error| located(file, &error);
         let mut table = DeTable::parse(&file.text).map_err(located)?;
         let mut notices = Vec::new();
         screen(file, table.get_mut(), &mut Vec::new(), &mut notices)?;
         Ok((Self::deserialize(Deserializer::from(table)).map_err(located)?, notices))
     }
+
+    /// Only the keys that say which box it is, as far as they can be read.
+    pub fn salvage(file: &SourceFile) -> Self {
+        let (mut table, _) = DeTable::parse_recoverable(&file.text);
+        let has_servers = table
+            .get_ref()
+            .get("mcp")
+            .and_then(|servers| servers.get_ref().as_table())
+            .is_some_and(|own| !own.is_empty());
+        let text = |value: Option<Spanned<DeValue>>| {
+            Some(Text::new(value.as_ref()?.span(), value?.get_ref().as_str()?.into()))
+        };
+        let workspace =
+            table.get_ref().get("agent").and_then(|agent| agent.get_ref().get("workspace")).cloned();
+        Self {
+            name: text(table.get_mut().remove("name")),
+            box_dir: text(table.get_mut().remove("box_dir")),
+            agent: Process { workspace: text(workspace), ..Process::default() },
+            mcp: has_servers
+                .then(|| (Text::new(0..0, String::new()), Process::default()))
+                .into_iter()
+                .collect(),
+            ..Self::default()
+        }
+    }
+}
+
+/// For any TOML file of the user's.
+pub(crate) fn parse_toml<T: serde::de::DeserializeOwned>(file: &SourceFile) -> Result<T, LoadError> {
+    toml::from_str(&file.text).map_err(|error| located(file, &error))
+}
+
+fn located(file: &SourceFile, error: &toml::de::Error) -> LoadError {
+    let (cause, fix) = explain(error.message());
+    file.error(error.span().map_or(0, |span| span.start), cause, fix)
 }
 
 fn screen(
@@ -241,7 +273,7 @@ fn explain(message: &str) -> (String, String) {
         Some(key) if message.starts_with("missing field") => format!("add `{key}` to this table"),
         _ if message.contains("duplicate key") => "keep one of the two".into(),
         _ if message.contains("a sequence") => "write a list in brackets, like [\"a\"]".into(),
-        _ => "correct it; docs/configuration.md shows each key and its type".into(),
+        _ => "correct it; the docs show each key and its type".into(),
     };
     (message.trim_end().to_owned(), fix)
 }

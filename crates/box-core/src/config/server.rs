@@ -10,6 +10,7 @@ use crate::LoadError;
 use crate::host::{Host, HostPattern};
 use crate::launch::is_general_purpose;
 use crate::mcp::namespace_of;
+use crate::paths::{expand, too_broad, within};
 use crate::source::Mistake;
 use crate::text::sha256_hex;
 
@@ -27,6 +28,10 @@ pub struct Server {
     pub package: Option<Package>,
     /// Whether the command line named it, which counts as a permit for its calls.
     pub ad_hoc: bool,
+    /// The name that its tools are pinned under.
+    pub pins: String,
+    /// Why it cannot start, which is no reason to stop the others.
+    pub fault: Option<LoadError>,
 }
 
 /// A Streamable HTTP server.
@@ -45,6 +50,10 @@ impl Remote {
         self.hosts.iter().any(|own| own.matches_web(host, port))
     }
 
+    pub(crate) fn is_at(&self, other: &Self) -> bool {
+        (&self.name, &self.hosts) == (&other.name, &other.hosts)
+    }
+
     pub(super) fn overlaps(&self, pattern: &HostPattern) -> bool {
         self.hosts.iter().any(|own| own.overlaps_any_port(pattern))
     }
@@ -60,7 +69,8 @@ pub struct AdHoc {
 }
 
 pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
-    let duration = text.parse::<jiff::SignedDuration>().ok().and_then(|own| own.try_into().ok());
+    let whole_days = |span: jiff::Span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok();
+    let duration = text.parse().ok().and_then(whole_days).and_then(|own| own.try_into().ok());
     duration.filter(|own: &Duration| own.as_secs() < 1 << 30).ok_or("write it like \"90s\" or \"10m\"")
 }
 
@@ -118,7 +128,20 @@ impl Loader<'_> {
                 fix,
             )?;
             self.require(key, !table.command.is_empty(), "it has no command", "add `command`")?;
-            let process = Process { programs: Programs::Any, ..self.process(table, state)? };
+            let named = [
+                &table.filesystem.read,
+                &table.filesystem.write,
+                &table.filesystem.read_file,
+                &table.filesystem.write_file,
+            ];
+            let is_gone = |text: &raw::Text| !self.path(text.get_ref()).exists();
+            let (process, fault) = match self.process(table, state) {
+                Err(fault) if named.into_iter().flatten().chain(&table.workspace).any(is_gone) => {
+                    let command = table.command.iter().map(|word| word.get_ref().clone()).collect();
+                    (Process { command, ..Process::default() }, Some(fault))
+                }
+                process => (Process { programs: Programs::Any, ..process? }, None),
+            };
             let secret = |(variable, reference): (&raw::Text, &raw::Text)| {
                 let source = self.secret_source(reference)?;
                 self.require(
@@ -132,7 +155,10 @@ impl Loader<'_> {
             let secrets = table.secrets.iter().map(secret).collect::<Result<_, LoadError>>()?;
             let package =
                 Package::of(&process.command).map_err(|mistake| self.at(&table.command[0], mistake))?;
-            servers.local.insert(name, Server { process, timeout, secrets, package, ad_hoc: false });
+            servers.local.insert(
+                name.clone(),
+                Server { process, timeout, secrets, package, ad_hoc: false, pins: name, fault },
+            );
         }
         Ok(servers)
     }
@@ -179,25 +205,71 @@ impl Config {
         let package =
             Package::of(&wanted.command).map_err(|mistake| mistake.about("the server's command"))?;
         let script = script_of(&wanted.command, &caller.cwd).filter(|_| package.is_none());
-        let file = script.as_deref().unwrap_or(Path::new(wanted.command.first().map_or("", String::as_str)));
+        let module = wanted.command.get(2).filter(|_| wanted.command[1] == "-m").or(wanted.command.first());
+        let file = script.as_deref().unwrap_or(Path::new(module.map_or("", String::as_str)));
         let stem = package
             .as_ref()
             .map_or(file.file_stem().unwrap_or_default().to_string_lossy(), |own| own.name().into());
         let stem = stem.replace(|c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c), "-");
-        let mut name = stem[..stem.len().min(MAX_TABLE_NAME)].to_owned();
-        while self.server_names().chain(["Box", ""]).any(|other| namespace_of(other) == namespace_of(&name)) {
-            name += "-cli";
+        let name = stem[..stem.len().min(MAX_TABLE_NAME)].to_owned();
+        if self.server_names().chain(["Box", ""]).any(|other| namespace_of(other) == namespace_of(&name)) {
+            let cause = format!("a policy would know it as `{name}`, and that name is taken");
+            return Err(LoadError::about(
+                "the server's command",
+                cause,
+                "wrap the table of that name, or give this one a table of its own",
+            ));
         }
         if let Some(script) = &script {
-            process.grants.push(self.new_grant("the server's script", script, super::Right::Read)?);
+            // An installed package needs those beside it, and none of them is the user's own.
+            let installed = script.ancestors().filter(|place| place.ends_with("node_modules")).last();
+            process.grants.push(self.new_grant(
+                "the server's script",
+                installed.unwrap_or(script),
+                super::Right::Read,
+            )?);
         }
         let identity = format!("{:?}{script:?}", wanted.command);
-        process.instance = Some(sha256_hex(identity.as_bytes())[..12].to_owned());
+        let digest = |text: &str| sha256_hex(text.as_bytes())[..12].to_owned();
+        let lineage =
+            package.as_ref().map(Package::lineage).or(script.map(|script| script.display().to_string()));
+        let pins = format!("{name}@{}", digest(lineage.as_ref().unwrap_or(&identity)));
+        process.instance = Some(digest(&identity));
         (process.command, process.env_pass, process.programs) =
             (wanted.command.clone(), wanted.env.clone(), Programs::Any);
         let timeout = wanted.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        self.mcp.insert(name, Server { process, timeout, secrets: Vec::new(), package, ad_hoc: true });
+        self.mcp.insert(
+            name,
+            Server { process, timeout, secrets: Vec::new(), package, ad_hoc: true, pins, fault: None },
+        );
         Ok(())
+    }
+
+    /// A server that is told to work in a directory which its own scratch space covers would seem to
+    /// succeed, and its work would be lost.
+    pub fn check_arguments(&self, server: &Process) -> Result<(), LoadError> {
+        let directories = server.command.iter().skip(1).filter(|word| word.starts_with(['/', '~']));
+        let mut directories =
+            directories.filter_map(|word| expand(word, &self.workspace, &self.home.real).canonicalize().ok());
+        let is_covered = |path: &PathBuf| {
+            path.is_dir()
+                && (within(path, &self.home.real) || within(path, "/tmp"))
+                && !server.grants.iter().any(|grant| {
+                    within(path, &grant.path.real)
+                        || (within(&grant.path.real, path) && grant.path.real.is_dir())
+                })
+        };
+        directories.find(is_covered).map_or(Ok(()), |path| {
+            let fix = match too_broad(&path, &self.home.real) {
+                true => "name the directories inside it that are needed, and grant those",
+                false => "grant it with --read or --write, or in the table's `filesystem`",
+            };
+            Err(LoadError::about(
+                path.display(),
+                "the server is told to use this directory, but has no grant for it",
+                fix,
+            ))
+        })
     }
 
     pub fn server_names(&self) -> impl Iterator<Item = &str> {

@@ -4,6 +4,7 @@ mod vocabulary;
 
 use std::path::{Path, PathBuf};
 
+pub(crate) use self::vocabulary::is_standard_utility;
 pub use self::vocabulary::{is_general_purpose, is_shell};
 use crate::config::Programs;
 use crate::denial::Cause;
@@ -39,7 +40,7 @@ pub enum Lineage {
 
 #[must_use]
 pub struct LaunchPermit {
-    permits: [Permit; 2],
+    pub(crate) permits: [Permit; 2],
     /// Whether what this program launches is allowed too.
     pub covers_descendants: bool,
 }
@@ -136,7 +137,7 @@ impl Actor {
         let spawn = turn.submit(spawn.with_standing(launch.standing(rules)));
         let (by_exec, by_spawn) = (turn.verdict(&exec), turn.verdict(&spawn));
         let refusal = |verdict: &Result<Permitter, Cause>| match verdict {
-            Err(cause @ (Cause::Forbidden(_) | Cause::Fault(_))) => Some(cause.clone()),
+            Err(cause @ (Cause::Forbidden { .. } | Cause::Fault(_))) => Some(cause.clone()),
             _ => None,
         };
         let refusal = refusal(&by_spawn).or_else(|| refusal(&by_exec)).or_else(|| {

@@ -57,7 +57,7 @@ pub fn is_shell(program: &std::path::Path) -> bool {
     program.file_name().and_then(|name| name.to_str()).is_some_and(|name| lists(SHELLS, name))
 }
 
-pub(super) fn is_standard_utility(name: &str) -> bool {
+pub(crate) fn is_standard_utility(name: &str) -> bool {
     lists(SHELLS, name) || lists(UTILITIES, unversioned(name))
 }
 

@@ -18,8 +18,8 @@ pub struct Handled {
     pub onward: Onward,
     /// What its sender is told.
     pub back: Option<Vec<u8>>,
-    /// The rule that refused some of it, if one did.
-    pub rule: Option<String>,
+    /// Why some of it was refused, if a rule did that.
+    pub denial: Option<crate::Denial>,
 }
 
 #[derive(Default)]
@@ -43,6 +43,10 @@ pub trait Conversation: Send + Sync {
     fn question(&self, frame: &[u8]) -> Option<Vec<u8>>;
     fn client_said(&self, frame: &[u8], claims: &Claims) -> Handled;
     fn server_said(&self, frame: &[u8]) -> Handled;
+    /// The client's answers for the requests that the server has been silent on for too long.
+    fn overdue(&self) -> Vec<Vec<u8>>;
+    /// The same for all that are open, now that the server has done `what`.
+    fn abandon(&self, what: &str) -> Vec<Vec<u8>>;
     /// How long the server has to begin its answer.
     fn patience(&self) -> Duration;
 }

@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 use serde_json::Value as Json;
 
 use super::Type;
-use crate::event::{Action, Fields, Value};
+use crate::event::{Action, Fields, Kind, Value};
 use crate::policy::Policy;
 use crate::{Denial, Permit, Reason, Request, Standing};
 
@@ -106,15 +106,15 @@ impl ToolRules {
     ) -> Result<(), Denial> {
         let mut output = Fields::new([("reply", Value::Text(reply.into()))]);
         let Some(text) = structured.filter(|_| self.structured != Type::Record(Default::default())) else {
-            return permit.finish_with(output);
+            return permit.finish_with(Kind::Response, output);
         };
         match serde_json::from_str(text).ok().and_then(|json| self.structured.value(&json).ok()) {
             Some(value) => {
                 output.set("structured", value);
-                permit.finish_with(output)
+                permit.finish_with(Kind::Response, output)
             }
             // A rule would miss what the client is about to read.
-            None => permit.finish_with(output).and(Err(Denial::fault(
+            None => permit.finish_with(Kind::Response, output).and(Err(Denial::fault(
                 self.subject.clone(),
                 "a rule needs this tool's result, and it does not fit its schema",
             ))),

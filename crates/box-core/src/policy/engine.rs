@@ -1,118 +1,157 @@
-//! The decision loop: a temporal monitor for each block, and a slice of rules for each action.
+//! The decision loop: a monitor for each temporal block, and a slice of rules for each action.
 
 use std::sync::Arc;
 
-use dogwood_language::TemporalEngine;
-use dogwood_local_engine::{LocalTemporalEngine, TickRate};
-
+use super::Policy;
+use super::monitor::Monitor;
+use super::occurrence::Occurrence;
 use super::slice::{Matches, Slice};
-use super::{Policy, schema};
+use super::tally::Outlook;
+use crate::clock::SECOND;
 use crate::event::{Event, Kind};
 
+/// A request waits, without trying every outcome, if more blocks than this depend on those in flight.
+const MAX_UNSETTLED: usize = 4;
+
+/// Temporal blocks, by [`super::leaf::Leaf::key`], and the value that each is held at.
+pub(crate) type Frozen = Vec<(Arc<str>, Option<bool>)>;
+
 pub(crate) struct Engine {
-    policy: Arc<Policy>,
+    pub policy: Arc<Policy>,
     monitors: Vec<Monitor>,
     /// By action, built at first use.
     slices: Vec<Slice>,
 }
 
-struct Monitor {
-    engine: LocalTemporalEngine,
-    /// Whether it has had no event that it needs, and looks at no field of a request. Its value is
-    /// the same for all requests until it has.
-    blank: bool,
-    blank_value: Option<bool>,
-}
-
 impl Engine {
     pub fn new(policy: Arc<Policy>) -> Result<Self, dogwood_language::Error> {
-        let mut monitors = Vec::new();
-        if let Some(lowered) = &policy.lowered {
-            for leaf in &policy.leaves {
-                let mut monitor = LocalTemporalEngine::new().with_tick_rate(TickRate::NANOS);
-                // A monitor is only ever asked when its one block is needed.
-                monitor.disable_slicing();
-                monitor.prepare(std::slice::from_ref(&leaf.field), lowered.cedar_schema(), &[])?;
-                monitors.push(Monitor {
-                    engine: monitor,
-                    blank: leaf.request_fields.is_empty(),
-                    blank_value: None,
-                });
-            }
+        let monitors = policy
+            .lowered
+            .iter()
+            .flat_map(|lowered| policy.leaves.iter().map(|leaf| Monitor::new(leaf, lowered)));
+        Ok(Self { monitors: monitors.collect::<Result<_, _>>()?, policy, slices: Vec::new() })
+    }
+
+    /// For each block, the place of one in `old` whose state serves it. Each serves once.
+    pub fn heirs(&self, old: &Self) -> Vec<Option<usize>> {
+        let mut left: Vec<_> = old.policy.leaves.iter().map(|leaf| Some(&leaf.key)).collect();
+        let mut take =
+            |key| left.iter().position(|own| *own == Some(key)).inspect(|&place| left[place] = None);
+        self.policy.leaves.iter().map(|leaf| take(&leaf.key)).collect()
+    }
+
+    pub fn inherit(&mut self, old: &mut Self) {
+        for (new, place) in self.heirs(old).into_iter().enumerate() {
+            place
+                .into_iter()
+                .for_each(|place| std::mem::swap(&mut self.monitors[new], &mut old.monitors[place]));
         }
-        Ok(Self { policy, monitors, slices: Default::default() })
     }
 
     /// Adds an event that needs no verdict.
-    pub fn observe(&mut self, event: &Event) {
-        let mut converted = None;
+    pub fn observe(&mut self, event: &impl Occurrence) {
         for (leaf, monitor) in self.policy.leaves.iter().zip(&mut self.monitors) {
             if leaf.needs(event) {
-                monitor.blank = false;
-                if let Some(presumed) = event.is_unanswered().then(|| leaf.presume(event)).flatten() {
-                    monitor.engine.step_monitors(&schema::event(&presumed, event.time, &self.policy.labels));
-                    continue;
-                }
-                monitor.engine.step_monitors(
-                    converted.get_or_insert_with(|| schema::event(event, event.time, &self.policy.labels)),
-                );
+                monitor.observe(leaf, event, &self.policy.labels);
             }
         }
     }
 
-    /// Adds a request, or a probe, and finds the rules that decide it.
+    /// Adds a request, or a probe, and finds the rules that decide it. `own` is as in [`Outlook`].
     ///
     /// For a probe, each block in `frozen` keeps the value that is given for it, or else is given its own.
     pub fn evaluate(
         &mut self,
-        event: &Event,
-        frozen: &mut [(usize, Option<bool>)],
+        request: &impl Occurrence,
+        own: bool,
+        frozen: &mut Frozen,
     ) -> Result<Arc<Matches>, String> {
-        let policy = &*self.policy;
-        let index = self.slices.iter().position(|slice| slice.action == event.action).unwrap_or_else(|| {
-            self.slices.push(Slice::new(
-                event.action,
-                &policy.rules,
-                policy.leaves_deciding(event.action).collect(),
-            ));
+        let outlook = Outlook { now: request.event().time, own, flights: &[] };
+        let (slice, truths) = self.truths(request, outlook, frozen)?;
+        self.slices[slice].evaluate(request, &truths, &self.policy)
+    }
+
+    /// The slice of the request's action, and the value of each of its blocks.
+    fn truths(
+        &mut self,
+        request: &impl Occurrence,
+        outlook: Outlook,
+        frozen: &mut Frozen,
+    ) -> Result<(usize, Vec<Option<bool>>), String> {
+        let (policy, event) = (&*self.policy, request.event());
+        let slice = self.slices.iter().position(|slice| slice.action == event.action).unwrap_or_else(|| {
+            self.slices.push(Slice::new(event.action, policy));
             self.slices.len() - 1
         });
-        let slice = &mut self.slices[index];
-        let mut converted = None;
-        let mut history = Vec::with_capacity(slice.leaves.len());
+        let mut truths = Vec::with_capacity(self.slices[slice].leaves.len());
         for (index, (leaf, monitor)) in policy.leaves.iter().zip(&mut self.monitors).enumerate() {
-            let deciding = policy.consults(leaf, event);
-            if !deciding && slice.leaves.contains(&index) {
-                history.push((leaf.field.id.as_str(), false));
-            }
-            if !deciding && (event.kind == Kind::Probe || !leaf.needs(event)) {
+            let in_slice = self.slices[slice].leaves.contains(&index);
+            if in_slice && policy.consults(leaf, event) {
+                let kept = frozen.iter_mut().find(|(key, _)| *key == leaf.key).map(|(_, value)| value);
+                let truth = match kept {
+                    Some(Some(holds)) => Some(*holds),
+                    Some(kept) => monitor
+                        .decide(leaf, request, outlook, &policy.labels)
+                        .inspect(|&truth| *kept = truth)?,
+                    None => monitor.decide(leaf, request, outlook, &policy.labels)?,
+                };
+                truths.push(truth);
                 continue;
             }
-            let Monitor { engine: monitor, blank, blank_value } = monitor;
-            *blank &= !leaf.needs(event);
-            let mut kept = frozen.iter_mut().find(|(own, _)| *own == index).map(|(_, value)| value);
-            if let Some(holds) = kept.as_deref().copied().flatten().or(blank_value.filter(|_| *blank)) {
-                kept.into_iter().for_each(|kept| *kept = Some(holds));
-                history.push((leaf.field.id.as_str(), holds));
-                continue;
-            }
-            let converted = converted.get_or_insert_with(|| schema::event(event, event.time, &policy.labels));
-            // A block that notices every event would notice a probe too, so it is put back after.
-            let saved = (event.kind == Kind::Probe && !leaf.selective)
-                .then(|| monitor.share_leaf_state())
-                .transpose()
-                .map_err(|error| error.to_string())?;
-            monitor.observe(converted);
-            if deciding {
-                let holds = monitor.evaluate()?.remove(&leaf.field.id);
-                *blank_value = holds;
-                kept.iter_mut().for_each(|kept| **kept = holds);
-                history.push((leaf.field.id.as_str(), holds.ok_or("a temporal block had no value")?));
-            }
-            if let Some(saved) = saved {
-                monitor.adopt_leaf_state(&saved).map_err(|error| error.to_string())?;
+            truths.extend(in_slice.then_some(Some(false)));
+            if event.kind != Kind::Probe && leaf.needs(request) {
+                monitor.observe(leaf, request, &policy.labels);
             }
         }
-        slice.evaluate(event, &history, &policy.rules, &policy.labels)
+        Ok((slice, truths))
+    }
+
+    /// The verdict that a probe would get as a request, unless that depends on the requests in flight.
+    pub fn foresee(&mut self, probe: &Event, granted: bool, now: i64, flights: &[&Event]) -> Option<bool> {
+        let Ok((slice, mut truths)) =
+            self.truths(probe, Outlook { now, own: true, flights }, &mut Vec::new())
+        else {
+            return Some(false);
+        };
+        let unsettled: Vec<_> = (0..truths.len()).filter(|&index| truths[index].is_none()).collect();
+        if unsettled.len() > MAX_UNSETTLED {
+            return None;
+        }
+        let mut verdicts = (0..1 << unsettled.len()).map(|choice: u32| {
+            unsettled
+                .iter()
+                .enumerate()
+                .for_each(|(bit, &index)| truths[index] = Some(choice >> bit & 1 == 1));
+            let matches = self.slices[slice].evaluate(probe, &truths, &self.policy);
+            matches
+                .is_ok_and(|matches| matches.forbids.is_empty() && (granted || !matches.permits.is_empty()))
+        });
+        verdicts.next().filter(|&first| verdicts.all(|other| other == first))
+    }
+
+    /// The seconds after which a denied request would be permitted, if nothing else happened meanwhile.
+    pub fn wait(&mut self, denied: &Event, granted: bool) -> Option<u64> {
+        let probe = Event { kind: Kind::Probe, ..denied.clone() };
+        let (mut early, mut late) = (0, self.policy.reach()? / SECOND + 1);
+        let mut permits =
+            |seconds| self.foresee(&probe, granted, probe.time + seconds * SECOND, &[]) == Some(true);
+        if !permits(late) {
+            return None;
+        }
+        while late - early > 1 {
+            let middle = early.midpoint(late);
+            *(if permits(middle) { &mut late } else { &mut early }) = middle;
+        }
+        Some(late.unsigned_abs())
+    }
+
+    /// The times of the past events behind these rules' verdict on a request, oldest first.
+    pub fn witnesses(&self, request: &Event, rules: &[usize]) -> Vec<i64> {
+        let blocks =
+            self.policy.leaves.iter().zip(&self.monitors).filter(|(leaf, _)| rules.contains(&leaf.rule));
+        let mut times: Vec<_> = blocks.flat_map(|(leaf, monitor)| monitor.witnesses(leaf, request)).collect();
+        times.sort_unstable();
+        times.dedup();
+        times
     }
 }

@@ -1,12 +1,23 @@
 //! One `temporal { … }` block: which events it can match, and how far back it looks.
 
-use dogwood_language::TemporalField;
-use dogwood_language::temporal_ast::{AggExprKind, CmpOp, Condition, ConditionKind, Predicate, Term};
+use std::sync::Arc;
 
+use dogwood_language::TemporalField;
+use dogwood_language::temporal_ast::{
+    AggExprKind, CmpOp, Condition, ConditionKind, Predicate, Term, WithinSpec,
+};
+
+use super::formula::Formula;
+use super::occurrence::Occurrence;
+use super::tally::Pattern;
+use crate::clock::SECOND;
 use crate::event::{Action, Event, Fields, Kind, Value};
 
+/// The fields of a reply that count against the sandbox if it is never seen.
+const PRESUMED: [&str; 2] = ["status", "reply"];
+
 /// A past event that a block looks for, with the arguments that are literals.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Sought {
     /// `None` for an action that is never raised.
     pub action: Option<Action>,
@@ -14,24 +25,36 @@ pub(super) struct Sought {
     pub literals: Vec<(String, Value)>,
     /// The name of every argument, such as `input.path`.
     pub paths: Vec<String>,
+    /// Those that may have any value, but must have one.
+    wildcards: Vec<String>,
     /// Whether one more such event can only help to permit.
     pub loosens: bool,
 }
 
+/// An entity of the box's own is told from others by its id alone.
+pub(super) fn literal(term: &Term) -> Option<Value> {
+    Some(match term {
+        Term::Bool(value) => Value::Bool(*value),
+        Term::Integer(value) => Value::Int(*value),
+        Term::String(text) => Value::text(text),
+        Term::Entity { ty, id } if ty.starts_with("Box::") => Value::text(id),
+        _ => return None,
+    })
+}
+
 impl Sought {
     fn new(predicate: &Predicate, loosens: bool) -> Self {
-        let literals = predicate.args.iter().filter_map(|argument| {
-            let value = match &argument.value {
-                Term::Bool(value) => Value::Bool(*value),
-                Term::Integer(value) => Value::Int(*value),
-                Term::String(text) | Term::Entity { id: text, .. } => Value::text(text),
-                _ => return None,
-            };
-            Some((argument.name.clone(), value))
-        });
+        let literals = predicate.args.iter().filter_map(|own| Some((own.name.clone(), literal(&own.value)?)));
+        let namespace = predicate.namespace.split_last().map_or(String::new(), |(_, path)| path.join("::"));
         Self {
-            action: Action::named(predicate.namespace.first().map_or("", String::as_str), &predicate.action),
+            action: Action::named(&namespace, &predicate.action),
             paths: predicate.args.iter().map(|argument| argument.name.clone()).collect(),
+            wildcards: predicate
+                .args
+                .iter()
+                .filter(|own| own.value == Term::Wildcard && own.name.contains('.'))
+                .map(|own| own.name.clone())
+                .collect(),
             kind: predicate.kind.clone(),
             literals: literals.collect(),
             loosens,
@@ -51,29 +74,47 @@ impl Sought {
 
     /// False only if an event of this kind, with this event's input, cannot match.
     pub fn may_match_input(&self, event: &Event, kind: Kind) -> bool {
+        let agrees = |(name, literal): &(String, Value)| {
+            !name.starts_with("input.") || event.logged(name).is_some_and(|own| *own == *literal)
+        };
+        self.action == Some(event.action) && self.kind == kind.name() && self.literals.iter().all(agrees)
+    }
+
+    /// Whether the event has all of its fields and literals. A reply that was never seen may have been any.
+    pub fn matches(&self, occurrence: &impl Occurrence) -> bool {
+        let event = occurrence.event();
+        let presumed = |name: &str| {
+            !self.loosens
+                && PRESUMED.iter().any(|own| name.strip_prefix("output.") == Some(own))
+                && event.is_unanswered()
+        };
+        let agrees = |(name, literal): &(String, Value)| {
+            occurrence.logged(name).is_some_and(|own| *own == *literal) || presumed(name)
+        };
         self.action == Some(event.action)
-            && self.kind == kind.name()
-            && self.literals.iter().all(|(name, literal)| {
-                match (name.strip_prefix("input.labels."), name.strip_prefix("input.")) {
-                    (Some(label), _) if event.action.is_file() => {
-                        *literal == Value::Bool(event.input.has_label(label))
-                    }
-                    (_, Some(field)) => event.input.at(field) == Some(literal),
-                    (_, None) => true,
-                }
-            })
+            && self.kind == event.kind.name()
+            && self.literals.iter().all(agrees)
+            && self.wildcards.iter().all(|name| occurrence.logged(name).is_some() || presumed(name))
     }
 }
 
 #[derive(Debug)]
 pub(super) struct Leaf {
     pub field: TemporalField,
+    /// Equal for two blocks that mean the same.
+    pub key: Arc<str>,
+    /// `None` if it is left to Dogwood's own engine.
+    pub formula: Option<(Formula, Vec<Pattern>)>,
+    /// Whether it has a `count` or a `sum`.
+    pub counts: bool,
+    /// Whether it looks at the request itself, other than through `context`.
+    pub sees_the_present: bool,
     /// The index of the rule that it is part of.
     pub rule: usize,
     pub sought: Vec<Sought>,
     /// Whether events that match nothing in [`Self::sought`] leave its value unchanged.
     pub selective: bool,
-    /// In seconds. Nested windows add up.
+    /// In nanoseconds. Nested windows add up.
     pub reach: i64,
     /// Every field name that it uses, of past events or of the request.
     pub fields: Vec<String>,
@@ -86,6 +127,10 @@ impl Leaf {
     pub fn new(field: &TemporalField, rule: usize, permits: Option<bool>) -> Self {
         let mut leaf = Self {
             field: field.clone(),
+            key: format!("{permits:?} {}", dogwood_local_engine::leaf_key(field)).into(),
+            formula: None,
+            counts: false,
+            sees_the_present: false,
             rule,
             sought: Vec::new(),
             selective: true,
@@ -94,6 +139,8 @@ impl Leaf {
             request_fields: Vec::new(),
         };
         leaf.study(&field.condition.condition, 0, permits);
+        leaf.formula = Formula::compile(&field.condition.condition, &leaf.sought);
+        leaf.selective |= leaf.formula.is_some();
         leaf
     }
 
@@ -108,17 +155,17 @@ impl Leaf {
             ConditionKind::Exists { body, .. } => self.study(body, reach, permits),
             ConditionKind::Formerly { within, body } => {
                 self.selective &= needs_predicate(body);
-                self.study(body, reach + within.interval().seconds(), permits);
+                self.study(body, reach.saturating_add(window(within)), permits);
             }
             ConditionKind::Previous { within, body } => {
                 self.selective = false;
-                self.study(body, reach + within.interval().seconds(), permits);
+                self.study(body, reach.saturating_add(window(within)), permits);
             }
             ConditionKind::Since { left, within, right } => {
                 self.selective &= needs_predicate(right)
                     && matches!(&left.kind, ConditionKind::Not { inner } if needs_predicate(inner));
-                self.study(left, reach + within.interval().seconds(), permits);
-                self.study(right, reach + within.interval().seconds(), permits);
+                self.study(left, reach.saturating_add(window(within)), permits);
+                self.study(right, reach.saturating_add(window(within)), permits);
             }
             ConditionKind::Predicate(predicate) => {
                 self.sought.push(Sought::new(predicate, permits == Some(true)));
@@ -146,46 +193,51 @@ impl Leaf {
     }
 
     fn study_term(&mut self, term: &Term, reach: i64, permits: Option<bool>) {
+        self.sees_the_present |= matches!(term, Term::ScopeField(_) | Term::Array(_));
         if let Term::ContextField(path) = term {
             self.fields.extend(path.iter().cloned());
             self.request_fields.extend(path.iter().cloned());
         }
         term.for_each_operand_agg(&mut |aggregate| match &aggregate.kind {
             AggExprKind::Sum { body, .. } | AggExprKind::Count { body, .. } => {
+                self.counts = true;
                 self.study(body, reach, permits);
             }
             AggExprKind::Call(_) => self.selective = false,
         });
     }
 
-    /// Changes whenever the events that the history keeps for it do.
-    pub fn digest(&self) -> String {
-        let sought: Vec<_> =
-            self.sought.iter().map(|sought| (sought.action, &sought.kind, &sought.literals)).collect();
-        crate::text::sha256_hex(
-            &serde_json::to_vec(&(self.selective, self.reach, sought)).unwrap_or_default(),
-        )
-    }
-
     pub fn seeks(&self, event: &Event, kind: Kind) -> bool {
         self.sought.iter().any(|sought| sought.may_match_input(event, kind))
     }
 
-    /// A response that was never seen, with the output that counts against the sandbox.
+    /// Whether the outcome of a request in flight could change its value.
+    pub fn awaits(&self, request: &Event) -> bool {
+        self.seeks(request, Kind::Response) || self.seeks(request, Kind::Error)
+    }
+
+    /// If it is a response that was never seen: that response, with the output that counts against the sandbox.
     pub fn presume(&self, response: &Event) -> Option<Event> {
+        if !response.is_unanswered() {
+            return None;
+        }
         let counted = |sought: &&Sought| !sought.loosens && sought.may_match_input(response, Kind::Response);
         let mut literals = self.sought.iter().filter(counted).flat_map(|sought| &sought.literals);
         let output = literals.find_map(|(name, value)| {
-            let field = ["status", "reply"].into_iter().find(|own| name.strip_prefix("output.") == Some(own));
+            let field = PRESUMED.into_iter().find(|own| name.strip_prefix("output.") == Some(own));
             Some((field?, value.clone()))
         })?;
         Some(Event { output: Fields::new([output]), ..response.clone() })
     }
 
     /// Whether the event can change this block's value, now or later.
-    pub fn needs(&self, event: &Event) -> bool {
-        !self.selective || self.seeks(event, event.kind)
+    pub fn needs(&self, event: &impl Occurrence) -> bool {
+        !self.selective || self.sought.iter().any(|sought| sought.matches(event))
     }
+}
+
+pub(super) fn window(within: &WithinSpec) -> i64 {
+    within.interval().seconds().saturating_mul(SECOND)
 }
 
 /// Whether a condition can hold only at an event that one of its predicates matches.

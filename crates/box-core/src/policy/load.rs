@@ -45,41 +45,51 @@ impl Policy {
         let lowered =
             if tools.is_empty() { validated(file, &labels, &[]) } else { lower(file, &labels, &tools) }?;
 
-        let mut rules = Vec::new();
+        let mut policy = Self::of(lowered, labels).map_err(|rule| {
+            file.error(offset_of(rule), "the rule is a template", "replace its `?` slots with entities")
+        })?;
         let mut ids = HashMap::new();
-        for reference in lowered.rules() {
-            let offset = offset_of(reference.rule_index);
-            let rule = rule(&lowered, &reference.cedar_policy_id).ok_or_else(|| {
-                file.error(offset, "the rule is a template", "replace its `?` slots with entities")
-            })?;
-            checks::rule(&rule, home).map_err(|mistake| mistake.at(file, offset))?;
-            if let Some(first) = ids.insert(rule.reason.id.clone(), offset) {
-                return Err(file.error(
-                    offset,
-                    format!("duplicate @id \"{}\", first at {}", rule.reason.id, file.place(first)),
-                    "give each rule its own @id",
-                ));
+        for (index, rule) in policy.rules.iter().enumerate() {
+            let offset = offset_of(index);
+            checks::rule(rule, home).map_err(|mistake| mistake.at(file, offset))?;
+            if let Some(first) = ids.insert(&rule.reason.id, offset) {
+                let cause = format!("duplicate @id \"{}\", first at {}", rule.reason.id, file.place(first));
+                return Err(file.error(offset, cause, "give each rule its own @id"));
             }
-            rules.push(rule);
         }
-
-        let mut leaves = Vec::new();
-        for field in lowered.temporal_fields() {
-            let (rule, _) = dogwood_local_engine::parse_leaf_origin(&field.id)
-                .expect("the pinned Dogwood names each block after its rule");
-            let permits = rules[rule].shape.polarity(&field.id).map(|helps| helps != rules[rule].forbids());
-            let leaf = Leaf::new(field, rule, permits);
-            checks::leaf(&leaf, home).map_err(|mistake| mistake.at(file, offset_of(leaf.rule)))?;
-            leaves.push(leaf);
+        for leaf in &policy.leaves {
+            checks::leaf(leaf, home).map_err(|mistake| mistake.at(file, offset_of(leaf.rule)))?;
         }
-        let mut policy = Self { rules, leaves, labels, lowered: Some(lowered), source: None };
         if !tools.is_empty() {
             let others =
                 super::tools::only(file, &outline.rules, |rule| policy.tools_of(rule).next().is_none());
             validated(&others, &policy.labels, &[])?;
-            policy.source = Some((file.clone(), outline.rules));
         }
+        policy.source = Some((file.clone(), outline.rules));
         Ok(policy)
+    }
+
+    /// An error gives the index of a rule that is a template.
+    pub(super) fn of(lowered: LoweredPolicySet, labels: Vec<String>) -> Result<Self, usize> {
+        let rules = lowered.rules().map(|own| rule(&lowered, &own.cedar_policy_id).ok_or(own.rule_index));
+        let rules: Vec<_> = rules.collect::<Result<_, _>>()?;
+        let leaves = lowered.temporal_fields().map(|field| {
+            let (rule, _) = dogwood_local_engine::parse_leaf_origin(&field.id)
+                .expect("the pinned Dogwood names each block after its rule");
+            Leaf::new(
+                field,
+                rule,
+                rules[rule].shape.polarity(&field.id).map(|helps| helps != rules[rule].forbids()),
+            )
+        });
+        Ok(Self {
+            leaves: leaves.collect(),
+            rules,
+            labels,
+            lowered: Some(lowered),
+            log_only: false,
+            source: None,
+        })
     }
 }
 
@@ -114,7 +124,7 @@ fn lower(file: &SourceFile, labels: &[String], tools: &[Declared]) -> Result<Low
     Ok(lowered)
 }
 
-fn located(file: &SourceFile, error: &dyn Diagnostic) -> LoadError {
+pub(super) fn located(file: &SourceFile, error: &dyn Diagnostic) -> LoadError {
     let offset = error.labels().and_then(|mut labels| labels.next()).map_or(0, |at| at.offset());
     let fix = error.help().map_or_else(
         || "correct the rule; docs/policy.md lists the syntax, actions and fields".to_owned(),

@@ -1,24 +1,30 @@
 //! Dogwood policies: loading them, what they imply for a sandbox, and deciding with them.
 
 mod checks;
+#[cfg(test)]
+mod corpus_tests;
 mod engine;
+mod formula;
 mod leaf;
+mod lint;
 mod load;
+mod monitor;
+mod occurrence;
 #[cfg(test)]
 mod oracle_tests;
 mod outline;
+mod past;
 mod schema;
 mod shape;
 mod slice;
+mod tally;
 mod tools;
 mod traffic;
-
-use std::time::Duration;
 
 use cedar_policy::Effect;
 use dogwood_language::LoweredPolicySet;
 
-pub(crate) use self::engine::Engine;
+pub(crate) use self::engine::{Engine, Frozen};
 use self::leaf::Leaf;
 use self::shape::Shape;
 pub(crate) use self::slice::Matches;
@@ -79,14 +85,31 @@ pub struct Policy {
     leaves: Vec<Leaf>,
     labels: Vec<String>,
     lowered: Option<LoweredPolicySet>,
-    /// Its text and where each rule is in that, if some rule is yet to be validated.
+    /// Whether its denials are only recorded.
+    pub log_only: bool,
+    /// Its text, and where each rule is in that.
     source: Option<(crate::SourceFile, Vec<std::ops::Range<usize>>)>,
 }
 
 impl Policy {
-    /// How far back any rule looks; `None` if none does.
-    pub(crate) fn reach(&self) -> Option<Duration> {
-        self.leaves.iter().map(|leaf| Duration::from_secs(leaf.reach.unsigned_abs())).max()
+    /// How far back any rule looks, in nanoseconds; `None` if none does.
+    pub(crate) fn reach(&self) -> Option<i64> {
+        self.leaves.iter().map(|leaf| leaf.reach).max()
+    }
+
+    /// Each rule's id, whether it forbids, its place and its text.
+    pub fn written(&self) -> impl Iterator<Item = (&str, bool, String, &str)> {
+        let spans =
+            self.source.iter().flat_map(|(file, spans)| spans.iter().map(move |span| (file, span.clone())));
+        self.rules.iter().zip(spans).map(|(rule, (file, span))| {
+            (&*rule.reason.id, rule.forbids(), file.place(span.start), &file.text[span])
+        })
+    }
+
+    /// Where the rule with this id is written.
+    pub(crate) fn origin(&self, id: &str) -> Option<String> {
+        let (file, spans) = self.source.as_ref()?;
+        Some(file.place(spans.get(self.rules.iter().position(|rule| rule.reason.id == id)?)?.start))
     }
 
     pub(crate) fn reason(&self, rule: usize) -> &Reason {
@@ -132,29 +155,24 @@ impl Policy {
         self.leaves_deciding(action).next().is_some()
     }
 
-    /// The blocks that both decide this request and look for its response. Two such requests at
-    /// once would each be decided without the other.
-    pub(crate) fn budgets(&self, request: &Event) -> Vec<usize> {
-        // A program's response comes at its exit, which its own children cannot wait for.
-        let responds = match request.action {
-            Action::ShellExec | Action::ShellSpawn => false,
-            Action::NetConnect => request.input.get("ip").is_some(),
-            Action::McpCall => ["tool", "prompt", "uri"].iter().any(|item| request.input.get(item).is_some()),
-            _ => true,
-        };
-        let counts =
-            |leaf: &Leaf| responds && leaf.seeks(request, Kind::Response) && self.consults(leaf, request);
-        (0..self.leaves.len()).filter(|&index| counts(&self.leaves[index])).collect()
+    /// Whether a block both decides this request and looks for its outcome. Two such requests at
+    /// once could each be decided without the other.
+    pub(crate) fn is_budgeted(&self, request: &Event) -> bool {
+        self.leaves
+            .iter()
+            .any(|leaf| leaf.awaits(request) && self.consults(leaf, request) && request.responds())
     }
 
-    /// For an action that is under way: the blocks that its own events can have turned against it, by
-    /// index. The post that uses up a budget must not be cut off for doing so.
-    pub(crate) fn swayed_by(&self, request: &Event) -> Vec<usize> {
+    /// For an action that is under way: the blocks that its own events can have turned against it.
+    /// The post that uses up a budget must not be cut off for doing so.
+    pub(crate) fn swayed_by(&self, request: &Event) -> Frozen {
         let own = |leaf: &Leaf| Kind::LOGGED.iter().any(|&kind| leaf.seeks(request, kind));
         // One that looks for something else too can be turned by that.
         let only = |leaf: &Leaf| leaf.sought.iter().all(|sought| sought.action == Some(request.action));
-        (0..self.leaves.len())
-            .filter(|&index| own(&self.leaves[index]) && only(&self.leaves[index]))
+        self.leaves
+            .iter()
+            .filter(|leaf| own(leaf) && only(leaf))
+            .map(|leaf| (leaf.key.clone(), None))
             .collect()
     }
 
@@ -176,16 +194,12 @@ impl Policy {
     pub(crate) fn always_forbids(&self, request: &crate::Request) -> bool {
         let mut forbids =
             self.rules.iter().filter(|rule| rule.forbids() && rule.actions.contains(&request.action));
-        forbids.any(|rule| rule.shape.holds(|field| request.input.get(field)?.as_str()) == Some(true))
-    }
-
-    /// For each temporal block, its rule's id and a digest of the events that it keeps.
-    pub(crate) fn memories(&self) -> impl Iterator<Item = (&str, String)> {
-        self.leaves.iter().map(|leaf| (&*self.rules[leaf.rule].reason.id, leaf.digest()))
+        !self.log_only
+            && forbids.any(|rule| rule.shape.holds(|field| request.input.get(field)?.as_str()) == Some(true))
     }
 
     /// Whether a rule depends on how launches end.
-    pub fn needs_exit_status(&self) -> bool {
+    pub(crate) fn needs_exit_status(&self) -> bool {
         [Action::ShellExec, Action::ShellSpawn]
             .into_iter()
             .any(|action| self.seeks(action, |sought| sought.kind == Kind::Response.name()))

@@ -32,6 +32,11 @@ const HISTORY: &[&str] = &[
     r#"count_within(20s, Box::Action::"http:request"::response{ input.method: "POST", output.status: 200 }) >= 2"#,
     r#"count_within(9s, Box::Action::"fs:write"::request{ input.source: context.input.source }) > 1"#,
     r#"!Box::Action::"fs:write"::granted{ input.path: "/a/b" } since within 30s Box::Action::"http:request"::response{ output.status: 200 }"#,
+    r#"formerly within 7s Box::Action::"fs:write"::response{ input.source: context.input.source, input.path: _ }"#,
+    r#"sum_within(n, 9s, Box::Action::"http:request"::response{ input.body_bytes: n }) > count_within(5s, Box::Action::"fs:read"::granted{})"#,
+    r#"bind(n, count_within(8s, Box::Action::"fs:read"::request{}), n > 1 && n != 4)"#,
+    r#"(!Box::Action::"fs:read"::error{} && !Box::Action::"fs:write"::request{}) since within 9s Box::Action::"fs:read"::response{ input.source: context.input.source }"#,
+    r#"count_distinct_within(k, 9s, Box::Action::"fs:read"::response{ input.path: k }) >= 3"#,
     r#"previous within 3s Box::Action::"fs:read"::response{ input.path: "/c" }"#,
     r#"formerly within 6s (formerly within 6s Box::Action::"fs:write"::response{ input.path: "/c" })"#,
 ];
@@ -85,7 +90,7 @@ fn verdicts_and_determining_rules_match_the_interpreter() {
     const SECOND: i64 = 1_000_000_000;
     let labels = vec!["secret".to_owned()];
     let mut verdicts = [0; 2];
-    for seed in 0..60 {
+    for seed in 0..150 {
         let rng = &mut Rng::with_seed(seed);
         let text: String = (0..rng.u8(1..6)).map(|_| random_rule(rng)).collect();
         let file = SourceFile { path: "policy.dw".into(), text };
@@ -105,9 +110,11 @@ fn verdicts_and_determining_rules_match_the_interpreter() {
             let request =
                 Event { time, kind: Kind::Request, action, request: time, input, output: Default::default() };
             if rng.u8(..5) == 0 {
-                engine.evaluate(&Event { kind: Kind::Probe, ..request.clone() }, &mut []).unwrap();
+                engine
+                    .evaluate(&Event { kind: Kind::Probe, ..request.clone() }, false, &mut Vec::new())
+                    .unwrap();
             }
-            let ours = engine.evaluate(&request, &mut []).unwrap();
+            let ours = engine.evaluate(&request, false, &mut Vec::new()).unwrap();
             let theirs = oracle.is_authorized(&schema::event(&request, step, &labels)).unwrap();
             let mut expected: Vec<_> = theirs.diagnostics().reason().map(|rule| rule.rule_index).collect();
             expected.sort_unstable();

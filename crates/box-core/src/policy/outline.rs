@@ -5,6 +5,8 @@ use crate::{LoadError, SourceFile};
 /// Dogwood and Cedar recurse once for each level and for each operator in a chain.
 const MAX_NESTING: usize = 64;
 const MAX_OPERATORS: usize = 2000;
+/// Operators that are words, and nest without brackets.
+const PREFIXES: [&str; 6] = ["if", "formerly", "previous", "since", "exists", "where"];
 
 #[derive(Default)]
 pub(super) struct Outline<'a> {
@@ -55,6 +57,7 @@ pub(super) fn of(file: &SourceFile) -> Result<Outline<'_>, LoadError> {
             b'(' | b'[' | b'{' => depth += 1,
             b')' | b']' | b'}' => depth = depth.saturating_sub(1),
             b'&' | b'|' | b'!' | b'+' | b'-' | b'*' | b'.' => operators += 1,
+            b'a'..=b'z' if PREFIXES.iter().any(|word| text[offset..].starts_with(word)) => operators += 1,
             b';' if depth == 0 => {
                 (operators, in_statement) = (0, false);
                 outline.rules.last_mut().into_iter().for_each(|rule| rule.end = rule.end.min(offset + 1));
@@ -66,7 +69,7 @@ pub(super) fn of(file: &SourceFile) -> Result<Outline<'_>, LoadError> {
                 offset,
                 format!(
                     "the rule is past the limit of {MAX_NESTING} levels of nesting or \
-                     {MAX_OPERATORS} operator characters"
+                     {MAX_OPERATORS} operators"
                 ),
                 "split it into several rules",
             ));

@@ -84,7 +84,7 @@ pub(super) fn record_in_small_units(fields: &Fields) -> Option<dogwood::Value> {
     members.collect::<Option<_>>().map(dogwood::Value::Object)
 }
 
-fn plain(value: &Value, small_units: bool) -> dogwood::Value {
+pub(super) fn plain(value: &Value, small_units: bool) -> dogwood::Value {
     // Past events compare arrays in order, and these are sets.
     let set = |mut items: Vec<dogwood::Value>| {
         items.sort_by_cached_key(|item| format!("{item:?}"));

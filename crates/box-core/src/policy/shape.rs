@@ -53,7 +53,8 @@ pub(super) enum Shape {
     Number(Test, Read),
     /// The value of the temporal block with this id.
     Past(String),
-    Opaque(Vec<Read>),
+    /// With the expression itself.
+    Opaque(Vec<Read>, Json),
 }
 
 impl Shape {
@@ -70,7 +71,7 @@ impl Shape {
         Self::recognise(expression).unwrap_or_else(|| {
             let mut reads = Vec::new();
             collect_reads(expression, &mut reads);
-            Self::Opaque(reads)
+            Self::Opaque(reads, expression.clone())
         })
     }
 
@@ -117,7 +118,7 @@ impl Shape {
             }
             Self::Not(inner) => inner.tests(!positive, visit),
             Self::Test(test) | Self::Number(test, _) => visit(test, positive),
-            Self::Past(_) | Self::Opaque(_) => {}
+            Self::Past(_) | Self::Opaque(..) => {}
         }
     }
 
@@ -128,6 +129,15 @@ impl Shape {
             Self::Not(inner) => inner.polarity(block).map(|helps| !helps),
             Self::Past(id) if id == block => Some(true),
             _ => None,
+        }
+    }
+
+    /// The parts that must all hold.
+    pub fn conjuncts(&self) -> Vec<&Self> {
+        if let Self::All(parts) = self {
+            parts.iter().flat_map(Self::conjuncts).collect()
+        } else {
+            vec![self]
         }
     }
 
@@ -147,7 +157,7 @@ impl Shape {
             Self::Not(inner) => inner.reads(),
             Self::Test(_) | Self::Past(_) => Vec::new(),
             Self::Number(_, read) => vec![read],
-            Self::Opaque(reads) => reads.iter().collect(),
+            Self::Opaque(reads, _) => reads.iter().collect(),
         }
     }
 
@@ -157,24 +167,27 @@ impl Shape {
     }
 
     fn truth(&self, of: &impl Fn(&Test) -> Option<bool>) -> Option<bool> {
-        let fold = |parts: &[Self], decisive: bool| {
-            let mut result = Some(!decisive);
-            for part in parts {
-                match part.truth(of) {
-                    Some(truth) if truth == decisive => return Some(decisive),
-                    truth => result = result.and(truth),
-                }
-            }
-            result
-        };
+        let fold = |parts: &[Self], decisive| settle(parts.iter().map(|part| part.truth(of)), decisive);
         match self {
             Self::All(parts) => fold(parts, false),
             Self::Any(parts) => fold(parts, true),
             Self::Not(inner) => inner.truth(of).map(|truth| !truth),
             Self::Test(test) | Self::Number(test, _) => of(test),
-            Self::Past(_) | Self::Opaque(_) => None,
+            Self::Past(_) | Self::Opaque(..) => None,
         }
     }
+}
+
+/// The `||` of truths that may be unknown if `decisive` is true, and else their `&&`.
+pub(super) fn settle(truths: impl Iterator<Item = Option<bool>>, decisive: bool) -> Option<bool> {
+    let mut result = Some(!decisive);
+    for truth in truths {
+        if truth == Some(decisive) {
+            return truth;
+        }
+        result = result.and(truth);
+    }
+    result
 }
 
 fn equals(field: &Json, literal: &Json) -> Option<Shape> {

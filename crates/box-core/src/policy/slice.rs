@@ -8,9 +8,10 @@ use cedar_policy::{
 };
 use dogwood_language::Value as DogwoodValue;
 
+use super::occurrence::Occurrence;
 use super::shape::{Read, Test};
-use super::{Rule, schema};
-use crate::event::{Action, Event, Value};
+use super::{Policy, schema};
+use crate::event::{Action, Value};
 
 const MAX_REMEMBERED: usize = 4096;
 const MAX_REMEMBERED_BYTES: usize = 1024;
@@ -42,7 +43,8 @@ pub(super) struct Slice {
 }
 
 impl Slice {
-    pub fn new(action: Action, rules: &[Rule], leaves: Vec<usize>) -> Self {
+    pub fn new(action: Action, policy: &Policy) -> Self {
+        let (rules, leaves) = (&policy.rules, policy.leaves_deciding(action).collect());
         let mut policies = PolicySet::new();
         let mut tests = Vec::new();
         let mut fields = Some(Vec::new());
@@ -64,19 +66,18 @@ impl Slice {
         Self { action, policies, leaves, tests, fields, remembered: HashMap::new(), scope: None }
     }
 
-    /// `history` gives the name and value of each of [`Self::leaves`].
+    /// `history` gives the value of each of [`Self::leaves`].
     pub fn evaluate(
         &mut self,
-        event: &Event,
-        history: &[(&str, bool)],
-        rules: &[Rule],
-        labels: &[String],
+        request: &impl Occurrence,
+        history: &[Option<bool>],
+        policy: &Policy,
     ) -> Result<Arc<Matches>, String> {
-        let observed = self.observe(event, history);
+        let observed = self.observe(request, history);
         if let Some(matches) = observed.as_ref().and_then(|key| self.remembered.get(key)) {
             return Ok(matches.clone());
         }
-        let matches = Arc::new(self.ask_cedar(event, history, rules, labels)?);
+        let matches = Arc::new(self.ask_cedar(request, history, policy)?);
         if let Some(observed) = observed {
             if self.remembered.len() == MAX_REMEMBERED {
                 self.remembered.clear();
@@ -86,9 +87,10 @@ impl Slice {
         Ok(matches)
     }
 
-    fn observe(&self, event: &Event, history: &[(&str, bool)]) -> Option<Observed> {
-        let values: Vec<_> =
-            self.fields.as_ref()?.iter().map(|name| event.input.get(name).cloned()).collect();
+    fn observe(&self, request: &impl Occurrence, history: &[Option<bool>]) -> Option<Observed> {
+        let event = request.event();
+        let values = self.fields.as_ref()?.iter().map(|name| event.input.get(name).cloned());
+        let values: Vec<_> = values.chain(request.surroundings().map(|own| Some(own.key.clone()))).collect();
         let size = |value: &Value| match value {
             Value::Text(text) => text.len(),
             Value::Set(items) => items.iter().map(|item| item.len() + size_of::<String>()).sum(),
@@ -102,7 +104,7 @@ impl Slice {
             .tests
             .iter()
             .map(|test| event.input.get(&test.field).and_then(Value::as_str).map(|text| test.holds(text)));
-        let truths = tested.chain(history.iter().map(|(_, holds)| Some(*holds))).collect();
+        let truths = tested.chain(history.iter().copied()).collect();
         Some(Observed { truths, values })
     }
 
@@ -119,11 +121,11 @@ impl Slice {
 
     fn ask_cedar(
         &mut self,
-        event: &Event,
-        history: &[(&str, bool)],
-        rules: &[Rule],
-        labels: &[String],
+        request: &impl Occurrence,
+        history: &[Option<bool>],
+        policy: &Policy,
     ) -> Result<Matches, String> {
+        let (event, surroundings) = (request.event(), request.surroundings());
         if self.policies.is_empty() {
             return Ok(Matches::default());
         }
@@ -133,15 +135,28 @@ impl Slice {
             .any(|(_, value)| value.has_fraction())
             .then(|| self.in_small_units())
             .transpose()?;
-        let input = expression(match scaled {
-            Some(_) => schema::record_in_small_units(&event.input)
-                .ok_or("a number is too large to be beside a fraction")?,
-            None => schema::record(self.action, &event.input, labels),
-        });
-        let leaves =
-            history.iter().map(|(id, holds)| (id.to_string(), RestrictedExpression::new_bool(*holds)));
-        let context = Context::from_pairs(leaves.chain([("input".to_owned(), input)]))
-            .map_err(|error| error.to_string())?;
+        let context = match (surroundings, &scaled) {
+            (Some(own), _) => own.context.clone(),
+            (_, Some(_)) => {
+                let input = schema::record_in_small_units(&event.input);
+                vec![("input".into(), input.ok_or("a number is too large to be beside a fraction")?)]
+            }
+            _ => vec![("input".into(), schema::record(self.action, &event.input, &policy.labels))],
+        };
+        let block = |(&leaf, holds): (&usize, &Option<bool>)| {
+            Some((policy.leaves[leaf].field.id.clone(), DogwoodValue::Bool((*holds)?)))
+        };
+        let blocks: Vec<_> = self
+            .leaves
+            .iter()
+            .zip(history)
+            .map(block)
+            .collect::<Option<_>>()
+            .ok_or("a temporal block had no value")?;
+        let context = Context::from_pairs(
+            context.into_iter().chain(blocks).map(|(name, value)| (name, expression(value))),
+        );
+        let context = context.map_err(|error| error.to_string())?;
         let [principal, action, resource] = self
             .scope
             .get_or_insert_with(|| {
@@ -150,12 +165,14 @@ impl Slice {
                     .map(|(ty, id)| entity(ty, id))
             })
             .clone();
+        let (principal, resource) =
+            surroundings.map_or((principal, resource), |own| (own.principal.clone(), own.resource.clone()));
         let request =
             Request::new(principal, action, resource, context, None).map_err(|error| error.to_string())?;
         let response = Authorizer::new().is_authorized(
             &request,
             scaled.as_ref().unwrap_or(&self.policies),
-            &Entities::empty(),
+            surroundings.map_or(&Entities::empty(), |own| &own.entities),
         );
         // Cedar skips a rule that fails, even a forbid.
         if let Some(error) = response.diagnostics().errors().next() {
@@ -163,7 +180,7 @@ impl Slice {
         }
         let determining: Vec<_> = response.diagnostics().reason().collect();
         let mut matches = Matches::default();
-        for (index, rule) in rules.iter().enumerate() {
+        for (index, rule) in policy.rules.iter().enumerate() {
             if determining.contains(&rule.cedar.id()) {
                 match rule.cedar.effect() {
                     Effect::Permit => matches.permits.push(index),
@@ -175,12 +192,12 @@ impl Slice {
     }
 }
 
-fn entity(ty: &str, id: &str) -> EntityUid {
+pub(super) fn entity(ty: &str, id: &str) -> EntityUid {
     let ty = ty.parse().expect("the type names of our own schema parse");
     EntityUid::from_type_name_and_id(ty, EntityId::new(id))
 }
 
-fn expression(value: DogwoodValue) -> RestrictedExpression {
+pub(super) fn expression(value: DogwoodValue) -> RestrictedExpression {
     match value {
         DogwoodValue::Bool(value) => RestrictedExpression::new_bool(value),
         DogwoodValue::Int(value) => RestrictedExpression::new_long(value),
@@ -191,8 +208,7 @@ fn expression(value: DogwoodValue) -> RestrictedExpression {
             members.into_iter().map(|(name, value)| (name, expression(value))),
         )
         .expect("a map has no duplicate keys"),
-        DogwoodValue::Null | DogwoodValue::Decimal(_) => {
-            unreachable!("no event has a null or a decimal")
-        }
+        DogwoodValue::Decimal(text) => RestrictedExpression::new_decimal(text),
+        DogwoodValue::Null => unreachable!("no event has a null"),
     }
 }

@@ -38,6 +38,11 @@ impl Policy {
         actions.filter_map(|action| if let Action::Tool(tool) = action { Some(tool) } else { None })
     }
 
+    /// Whether some rule is validated only once its tool is listed.
+    pub(super) fn names_tools(&self) -> bool {
+        (0..self.rules.len()).any(|rule| self.tools_of(rule).next().is_some())
+    }
+
     fn tools_in(&self, server: &str) -> impl Iterator<Item = &'static ToolAction> {
         let namespace = namespace_of(server);
         (0..self.rules.len())
@@ -137,8 +142,8 @@ impl Policy {
                 && rule.could_decide(request, &[])
                 && (varies(index) || !matches.forbids.is_empty())
         };
-        matches.forbids.iter().any(|&rule| !varies(rule))
-            || !(granted || !matches.permits.is_empty() || (0..self.rules.len()).any(could_permit))
+        let permitted = granted || !matches.permits.is_empty() || (0..self.rules.len()).any(could_permit);
+        !self.log_only && (matches.forbids.iter().any(|&rule| !varies(rule)) || !permitted)
     }
 }
 

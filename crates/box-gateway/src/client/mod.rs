@@ -41,16 +41,16 @@ pub(crate) struct Admission {
     /// Whether its permit names the very host, or the port.
     pub names_host: bool,
     pub names_port: bool,
-    ongoing: Option<Mutex<Ongoing>>,
+    ongoing: Mutex<Ongoing>,
 }
 
 impl Admission {
     pub fn check(&self) -> Result<(), Denial> {
-        self.ongoing.iter().try_for_each(|ongoing| ongoing.lock().check())
+        self.ongoing.lock().check()
     }
 
-    pub fn ongoing(&self) -> Option<Ongoing> {
-        self.ongoing.as_ref().map(|ongoing| ongoing.lock().clone())
+    pub fn ongoing(&self) -> Ongoing {
+        self.ongoing.lock().clone()
     }
 }
 
@@ -99,16 +99,19 @@ impl Client {
         Self { gateway, to, encrypted: false, name_agrees: true, may_proxy, admitted, switch }
     }
 
-    /// Decides `net:connect`, once for as long as the destination stays the same.
+    /// Decides `net:connect`, once for as long as the destination and the rules stay the same.
     pub fn admit(&self, to: &Destination) -> Verdict {
         let mut admitted = self.admitted.lock();
-        if let Some((_, verdict)) = admitted.as_ref().filter(|(own, _)| own == to) {
+        let outdated = |verdict: &Verdict| verdict.as_ref().is_ok_and(|own| own.ongoing.lock().is_outdated());
+        if let Some((_, verdict)) = admitted.as_ref().filter(|(own, verdict)| own == to && !outdated(verdict))
+        {
             return verdict.clone();
         }
-        let (Gateway { actor, network, .. }, Destination { host, port }) = (&*self.gateway, to);
+        let (actor, network, Destination { host, port }) =
+            (&self.gateway.actor, self.gateway.actor.network(), to);
         let mut request =
             Request::connect(host, *port, &[]).with_standing(network.standing_to_connect(host, *port));
-        let ongoing = Ongoing::watch(actor, &mut request).map(Mutex::new);
+        let ongoing = Ongoing::watch(actor, &mut request).into();
         let verdict = actor.decide(request).map(|permit| {
             let names_host = permit.names("host", host.as_str()) || network.names_host(host, *port);
             let names_port = permit.names("port", &port.to_string()) || network.names_port(host, *port);
@@ -206,7 +209,7 @@ impl Client {
         // The certificate is for whatever the client asked for, so that it can read a refusal.
         let name = hello.client_hello().server_name().map_or(Some(self.to.host.clone()), Host::parse);
         self.name_agrees = name.as_ref() == Some(&self.to.host);
-        if self.gateway.network.passes_through(&self.to.host, self.to.port)
+        if self.gateway.actor.network().passes_through(&self.to.host, self.to.port)
             && let Ok(admission) = admitted
         {
             match Tunnel::authorise(&self, &admission, true) {

@@ -57,6 +57,10 @@ impl Event {
         text.split(|byte| matches!(byte, b'\r' | b'\n')).filter(|line| !line.is_empty())
     }
 
+    pub fn has_id(&self) -> bool {
+        self.lines().any(|line| line.starts_with(b"id:"))
+    }
+
     /// `None` if it has no data, or only says where the older transport takes its requests.
     pub fn message(&self) -> Option<Bytes> {
         let data: Vec<_> = self.lines().filter_map(|line| line.strip_prefix(b"data:")).collect();

@@ -14,9 +14,10 @@ use http_body_util::BodyExt;
 use hyper::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
 use hyper::http::response::Parts;
 use hyper::{HeaderMap, Method, Response};
-use tokio::time::timeout;
+use tokio::sync::mpsc::Sender;
+use tokio::time::{interval, timeout};
 
-use self::events::Events;
+use self::events::{Event, Events};
 use crate::forward::{Answered, Outbound, Unanswered};
 use crate::refusal::Refusal;
 use crate::reply::{Reply, ReplyError};
@@ -26,6 +27,9 @@ const METHOD: &str = "mcp-method";
 const NAME: &str = "mcp-name";
 /// For a message of the box's own.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// How often a stream's open requests are looked over.
+const TICK: Duration = Duration::from_millis(250);
+const MAX_REGISTRATION: usize = 64 << 10;
 
 /// One exchange with an MCP server.
 #[derive(Clone)]
@@ -57,6 +61,11 @@ fn claims(headers: &HeaderMap) -> Claims {
         Some(encoded.map_or(text, |bytes| String::from_utf8_lossy(&bytes).into_owned()))
     };
     Claims { method: claim(METHOD), name: claim(NAME) }
+}
+
+async fn frame_of(outbound: &Outbound, upload: &mut Upload) -> Result<Bytes, Refusal> {
+    let frame = upload.whole(MAX_MESSAGE as u64, &outbound.gateway.scratch).await?;
+    frame.ok_or(Refusal::Frame("it is larger than the limit of 64 MiB"))
 }
 
 async fn whole(mut body: Reply) -> Result<Bytes, ReplyError> {
@@ -139,19 +148,31 @@ impl Brokered {
             .expect("the runtime lives as long as the process")
     }
 
-    /// Sends what the broker lets through of the request.
-    pub async fn ask(&self, outbound: &mut Outbound, upload: &mut Upload) -> Result<Answered, Unanswered> {
-        let frame = upload.whole(MAX_MESSAGE as u64, &outbound.gateway.scratch).await?;
-        let frame = frame.ok_or(Refusal::Frame("it is larger than the limit of 64 MiB"))?;
-        let headers = &mut outbound.head.headers;
-        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        // A login to the same host sends forms, which no JSON parser would read.
+    /// False for a login to the same host, which sends a form or registers a client.
+    pub async fn applies(outbound: &Outbound, upload: &mut Upload) -> Result<bool, Refusal> {
+        let (frame, headers) = (frame_of(outbound, upload).await?, &outbound.head.headers);
+        // No JSON parser would read it.
         let is_form = content_type(headers).starts_with("application/x-www-form")
             && frame.first().is_some_and(u8::is_ascii_lowercase);
-        if !frame.is_empty() && is_encoded(headers) {
-            return Err(Refusal::Frame("it is compressed, or is not UTF-8").into());
-        } else if frame.is_empty() || is_form {
+        let registers = || {
+            let members: serde_json::Map<_, _> = serde_json::from_slice(&frame).ok()?;
+            let is_message = members
+                .keys()
+                .any(|key| ["method", "id", "jsonrpc"].iter().any(|own| key.eq_ignore_ascii_case(own)));
+            (members.contains_key("redirect_uris") && !is_message).then_some(())
+        };
+        Ok(is_encoded(headers) || !(is_form || (frame.len() < MAX_REGISTRATION && registers().is_some())))
+    }
+
+    /// Sends what the broker lets through of the request.
+    pub async fn ask(&self, outbound: &mut Outbound, upload: &mut Upload) -> Result<Answered, Unanswered> {
+        let frame = frame_of(outbound, upload).await?;
+        let headers = &mut outbound.head.headers;
+        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        if frame.is_empty() {
             return outbound.ask(upload).await;
+        } else if is_encoded(headers) {
+            return Err(Refusal::Frame("it is compressed, or is not UTF-8").into());
         }
         let (claims, mut failure) = (claims(headers), None);
         while let Some(question) = self
@@ -175,7 +196,11 @@ impl Brokered {
                 outbound.head.headers.remove(CONTENT_LENGTH);
                 upload.replace(frame.into());
             }
-            Handled { back: Some(answer), rule, .. } => return Err(Refusal::Broker { answer, rule }.into()),
+            Handled { back: Some(answer), denial, .. } => {
+                let (rule, retry_after) =
+                    denial.map(|own| (Some(own.rule().into()), own.retry_after)).unwrap_or_default();
+                return Err(Refusal::Broker { answer, rule, retry_after }.into());
+            }
             Handled { .. } => return Err(Refusal::Frame("the policy does not permit it").into()),
         }
         timeout(self.0.patience(), outbound.ask(upload))
@@ -212,30 +237,61 @@ impl Brokered {
         }
         let (sender, piped) = Reply::piped();
         tokio::spawn(async move {
-            let mut events = Events::new(body);
-            let pass = async {
-                while let Some(event) = events.next().await? {
-                    let onward = match event.message() {
-                        Some(message) => self.hear(&outbound, message).await,
-                        None => Onward::Unchanged,
-                    };
-                    let bytes = match onward {
-                        Onward::Unchanged => event.0,
-                        Onward::Changed(message) => event.with(Some(&message)),
-                        Onward::Nothing => event.with(None),
-                    };
-                    let _ = sender.send(Ok(bytes)).await;
-                }
-                Ok(())
-            };
             tokio::select! {
-                passed = pass => if let Err(error) = passed {
-                    let _ = sender.send(Err(error)).await;
-                },
+                () = self.pass_events(&outbound, Events::new(body), &sender) => {}
                 () = sender.closed() => {}
             }
         });
         Ok(Response::from_parts(head, piped))
+    }
+
+    /// If the stream fails its requests, the client is answered in the server's place.
+    async fn pass_events(
+        &self,
+        outbound: &Outbound,
+        mut events: Events,
+        sender: &Sender<Result<Bytes, ReplyError>>,
+    ) {
+        let (mut resumable, mut ticks) = (false, interval(TICK));
+        let (answers, error) = loop {
+            let event = tokio::select! {
+                event = events.next() => event,
+                _ = ticks.tick() => match self.run(|broker| broker.overdue()).await {
+                    answers if answers.is_empty() => continue,
+                    answers => break (answers, None),
+                },
+            };
+            let event = match event {
+                Ok(Some(event)) => event,
+                // The client asks for the rest on another stream.
+                Ok(None) if resumable => return,
+                Ok(None) => break (self.run(|broker| broker.abandon("ended without answering")).await, None),
+                Err(error) => {
+                    let what = format!("broke off its answer: {error}");
+                    break (self.run(move |broker| broker.abandon(&what)).await, Some(error));
+                }
+            };
+            resumable |= event.has_id();
+            let onward = match event.message() {
+                Some(message) => self.hear(outbound, message).await,
+                None => Onward::Unchanged,
+            };
+            let bytes = match onward {
+                Onward::Unchanged => event.0,
+                Onward::Changed(message) => event.with(Some(&message)),
+                Onward::Nothing => event.with(None),
+            };
+            let _ = sender.send(Ok(bytes)).await;
+        };
+        let failure = error.filter(|_| answers.is_empty()).map(Err);
+        for last in answers
+            .iter()
+            .map(|answer| Ok(Event(Bytes::new()).with(Some(answer))))
+            .chain(failure)
+            .collect::<Vec<_>>()
+        {
+            let _ = sender.send(last).await;
+        }
     }
 
     async fn hear(&self, outbound: &Outbound, frame: Bytes) -> Onward {

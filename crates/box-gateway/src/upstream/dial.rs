@@ -5,7 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use box_core::host::{HOST_LOOPBACK, Host};
-use box_core::{Ongoing, Outcome, Permit, Reason, Request, Standing};
+use box_core::network::floor;
+use box_core::{Ongoing, Outcome, Permit, Request, Standing};
 use hyper::header::HeaderValue;
 use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
@@ -15,7 +16,6 @@ use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
-use super::floor;
 use super::proxy::Proxy;
 use crate::Gateway;
 use crate::directory::Destination;
@@ -62,7 +62,7 @@ pub(crate) enum Wanted {
 pub(crate) struct Dialled {
     pub stream: Stream,
     /// The decision on its address.
-    pub ongoing: Option<Ongoing>,
+    pub ongoing: Ongoing,
     /// Set if it leads to a proxy that forwards each request, with the login for that.
     pub forwarded: Option<Option<HeaderValue>>,
     pub slot: OwnedSemaphorePermit,
@@ -144,25 +144,21 @@ impl Gateway {
         to: &Destination,
         address: Option<IpAddr>,
         named: bool,
-    ) -> Result<(Permit, Option<Ongoing>), Refusal> {
-        let Destination { host, port } = to;
+    ) -> Result<(Permit, Ongoing), Refusal> {
+        let (Destination { host, port }, network) = (to, self.actor.network());
         let refusal = match address {
-            _ if host.as_str() == HOST_LOOPBACK => (!named).then(|| {
-                let why = "The host's loopback is reached only by a permit that names `host.box.internal`.";
-                Reason::new("address_floor", why)
-            }),
-            Some(address) => floor::refusal(address, self.network.may_be_private(host, *port)),
-            None => floor::refusal_by_name(host, self.network.may_be_private(host, *port)),
+            _ if host.as_str() == HOST_LOOPBACK => (!named).then(floor::unnamed_loopback),
+            Some(address) => floor::refusal(address, network.may_be_private(host, *port)),
+            None => floor::refusal_by_name(host, network.may_be_private(host, *port)),
         };
-        let standing =
-            refusal.map_or_else(|| self.network.standing_to_connect(host, *port), Standing::Refused);
+        let standing = refusal.map_or_else(|| network.standing_to_connect(host, *port), Standing::Refused);
         let addresses = address.map(floor::spellings).unwrap_or_default();
         let mut request = Request::connect(host, *port, &addresses).with_standing(standing);
         let ongoing = Ongoing::watch(&self.actor, &mut request);
         Ok((self.decide(request).await.map_err(Refusal::Connection)?, ongoing))
     }
 
-    async fn reach(&self, to: &Destination, named: bool) -> Result<(Stream, Option<Ongoing>), Refusal> {
+    async fn reach(&self, to: &Destination, named: bool) -> Result<(Stream, Ongoing), Refusal> {
         let addresses = resolve(to, PATIENCE).await.map_err(DialError::Lookup)?;
         let mut failure = None;
         for (index, &address) in addresses.iter().enumerate() {
@@ -184,14 +180,14 @@ impl Gateway {
         to: &Destination,
         proxy: &Proxy,
         wanted: &Wanted,
-    ) -> Result<(Stream, Option<Ongoing>, Option<Option<HeaderValue>>), Refusal> {
+    ) -> Result<(Stream, Ongoing, Option<Option<HeaderValue>>), Refusal> {
         let by_address = self.actor.policy().uses_addresses(to.host.as_str());
         let addresses = match resolve(to, if by_address { PATIENCE } else { HASTE }).await {
             Err(error) if by_address => return Err(DialError::Lookup(error).into()),
             found => found.unwrap_or_default(),
         };
         // The proxy could pick any of them, so one that is refused stands for all.
-        let private = self.network.may_be_private(&to.host, to.port);
+        let private = self.actor.network().may_be_private(&to.host, to.port);
         let refused = addresses.iter().find(|&&address| floor::refusal(address, private).is_some());
         let address = refused.or(addresses.first()).copied();
         let (permit, ongoing) = self.permit_address(to, address, false).await?;

@@ -1,7 +1,6 @@
 //! The way to real servers: lookups and connections, made only once something has been permitted.
 
 mod dial;
-mod floor;
 mod pool;
 mod proxy;
 mod trust;

@@ -66,7 +66,7 @@ enum Sender {
 
 /// One reference is held by the shelf or the lease of an HTTP/1 link, and one by each HTTP/2 stream.
 struct Facts {
-    ongoing: Option<Mutex<Ongoing>>,
+    ongoing: Mutex<Ongoing>,
     forwarded: Option<Option<HeaderValue>>,
     multiplexed: Option<Weak<Mutex<Multiplexed>>>,
     slot: Mutex<Option<OwnedSemaphorePermit>>,
@@ -132,9 +132,7 @@ impl Shelf {
             {
                 continue;
             }
-            if let Some(ongoing) = &link.facts.ongoing {
-                ongoing.lock().check().map_err(Refusal::Connection)?;
-            }
+            link.facts.ongoing.lock().check().map_err(Refusal::Connection)?;
             return Ok(Some(Lease { link, shelf: self.clone(), reused: true }));
         }
         Ok(None)
@@ -229,16 +227,15 @@ impl Link {
             tokio::spawn(connection.with_upgrades());
             Sender::Http1(sender)
         };
-        let facts =
-            Facts { ongoing: ongoing.map(Mutex::new), forwarded, multiplexed, slot: Some(slot).into() };
+        let facts = Facts { ongoing: ongoing.into(), forwarded, multiplexed, slot: Some(slot).into() };
         Ok(Self { sender, facts: facts.into() })
     }
 }
 
 impl Lease {
     /// The decision on the connection's address.
-    pub fn ongoing(&self) -> Option<Ongoing> {
-        self.link.facts.ongoing.as_ref().map(|ongoing| ongoing.lock().clone())
+    pub fn ongoing(&self) -> Ongoing {
+        self.link.facts.ongoing.lock().clone()
     }
 
     /// Whether the other end is a proxy, which answers some requests itself.

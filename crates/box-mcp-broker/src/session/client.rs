@@ -77,6 +77,11 @@ impl Session {
         }
     }
 
+    fn would_wait(&self, call: &Call) -> bool {
+        let ((request, tool), actor) = (self.requests(call), &self.server.actor);
+        actor.would_wait(request) || tool.is_some_and(|(_, request)| actor.would_wait(request))
+    }
+
     /// For a frame that has been announced.
     pub fn decide(&self, frame: &Frame) -> Handled {
         let (mut sorting, mut first_sent, mut budgeted) = (Sorting::default(), None, false);
@@ -99,12 +104,12 @@ impl Session {
             }
             let opened = match self.is_decided(id, call) {
                 // It would wait for a reply to what has not been sent.
-                true if budgeted && self.call_may_wait(call) => {
+                true if budgeted && self.would_wait(call) => {
                     Err(id.as_ref().map(|id| refusal(Some(id), &Unreadable::Queued)))
                 }
                 true => self.open(call).map_err(|(gate, denial)| {
-                    sorting.rule = Some(denial.rule().into());
-                    id.as_ref().map(|id| self.denial(id, gate, &call.method, &denial))
+                    let denial = sorting.denial.insert(denial);
+                    id.as_ref().map(|id| self.denial(id, gate, &call.method, denial))
                 }),
                 false => Ok(Open::default()),
             };

@@ -78,7 +78,7 @@ struct Sorting<'a> {
     /// Whether anything is missing from `onward`, or new in it.
     changed: bool,
     back: Vec<Vec<u8>>,
-    rule: Option<String>,
+    denial: Option<Denial>,
 }
 
 impl<'a> Sorting<'a> {
@@ -101,7 +101,7 @@ impl<'a> Sorting<'a> {
             false => Onward::Unchanged,
             true => framed(self.onward, is_batch).map_or(Onward::Nothing, Onward::Changed),
         };
-        Handled { onward, back: framed(self.back, is_batch), rule: self.rule }
+        Handled { onward, back: framed(self.back, is_batch), denial: self.denial }
     }
 }
 
@@ -163,10 +163,8 @@ impl Session {
         ended.into_iter().filter_map(answer).collect()
     }
 
-    /// Answers everything that the client is waiting for, so that it never hangs.
-    pub fn end_all(&self, why: &str) -> Vec<Vec<u8>> {
-        self.abandon_listing();
-        self.end(why, |_| true).into_iter().map(|(_, answer)| answer).collect()
+    pub fn is_idle(&self) -> bool {
+        self.state.lock().calls.is_empty()
     }
 
     /// Ends the requests that the server has been silent on for too long. It may be waiting for the client.
@@ -175,7 +173,7 @@ impl Session {
             self.wind_clocks();
         }
         let why = format!(
-            "the server `{}` has not answered in time. For a slow tool, raise its `timeout`",
+            "the server `{}` has not answered in time. Only for a slow tool will a longer `timeout` help",
             self.server.name
         );
         self.end(&why, |open| open.clock.is_some_and(|(patience, since)| since.elapsed() > patience))
@@ -205,6 +203,16 @@ impl Conversation for Session {
 
     fn server_said(&self, frame: &[u8]) -> Handled {
         self.hear(&Frame::parse(frame, false))
+    }
+
+    fn overdue(&self) -> Vec<Vec<u8>> {
+        self.expire().into_iter().map(|(_, answer)| answer).collect()
+    }
+
+    fn abandon(&self, what: &str) -> Vec<Vec<u8>> {
+        self.abandon_listing();
+        let why = format!("the server `{}` {what}", self.server.name);
+        self.end(&why, |_| true).into_iter().map(|(_, answer)| answer).collect()
     }
 
     fn patience(&self) -> Duration {

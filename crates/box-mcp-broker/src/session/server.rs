@@ -35,22 +35,26 @@ impl Session {
     pub fn hear(&self, frame: &Frame) -> Handled {
         let mut sorting = Sorting::default();
         for Entry { text, id, message } in &frame.entries {
+            // A line of the server's own log may be JSON too.
+            let is_own = || !self.is_http() && !text.contains("jsonrpc");
             match message {
+                Ok(Message::Call(call)) if !call.method.contains('/') && is_own() => {
+                    self.drop_line(text, &mut sorting)
+                }
+                Err(Unreadable::Invalid("method")) if is_own() => self.drop_line(text, &mut sorting),
                 Ok(Message::Call(call)) => self.hear_call(text, id, call, &mut sorting),
                 Ok(Message::Reply(result)) => self.hear_reply(text, id, Ok(*result), &mut sorting),
                 Err(fault) if id.is_some() => self.hear_reply(text, id, Err(fault.clone()), &mut sorting),
-                // A start-up banner, for example.
-                Err(fault) => {
-                    tracing::info!(
-                        "mcp.{}: dropped a line ({fault}): {}",
-                        self.server.name,
-                        printable(&clip(text, 200))
-                    );
-                    sorting.answer(None);
-                }
+                Err(_) => self.drop_line(text, &mut sorting),
             }
         }
         sorting.into_handled(frame.is_batch)
+    }
+
+    /// A start-up banner, for example.
+    fn drop_line(&self, text: &str, sorting: &mut Sorting) {
+        self.server.say(&format!("not a message: {}", printable(&clip(text, 200))));
+        sorting.answer(None);
     }
 
     fn hear_call<'a>(&self, text: &'a str, id: &Option<RequestId>, call: &Call, sorting: &mut Sorting<'a>) {
@@ -58,7 +62,7 @@ impl Session {
         // Only a client opens a session or a subscription, so only `ping` is spared in this direction.
         if self.is_decided(id, call) || (id.is_some() && call.method != "ping") {
             let mut request = self.server.request(&call.method, None);
-            ongoing = Ongoing::watch(&self.server.actor, &mut request);
+            ongoing = Some(Ongoing::watch(&self.server.actor, &mut request));
             match self.server.actor.decide(request) {
                 Ok(permit) => permit.release(),
                 Err(denial) => {
@@ -71,7 +75,7 @@ impl Session {
             return sorting.answer(None);
         }
         match (id, call.method.as_str()) {
-            (Some(id), _) if !self.is_http() => {
+            (Some(id), _) => {
                 let asks = &mut self.state.lock().asks;
                 if asks.len() == MAX_OPEN || asks.contains_key(id) {
                     return sorting.answer(Some(refusal(Some(id), &Unreadable::IdInUse)));
@@ -79,7 +83,7 @@ impl Session {
                 asks.insert(id.clone(), ongoing);
             }
             (None, "notifications/tools/list_changed") => self.server.forget(),
-            (None, "notifications/progress") => self.wind_clocks(),
+            (None, "notifications/progress" | "notifications/message") => self.wind_clocks(),
             (None, "notifications/cancelled") => {
                 drop(message::id(&call.params, "requestId").map(|id| self.state.lock().asks.remove(&id?)));
             }
@@ -155,6 +159,9 @@ impl Session {
         };
         let page: Vec<_> = members.required("tools")?;
         let shown = self.server.learn(&page).map_err(Withheld::Unpinned)?;
+        if members.get::<String>("nextCursor")?.is_none() {
+            self.server.report_unlisted();
+        }
         Ok((shown.len() < page.len()).then(|| json::splice(text, list.get(), &json::array(&shown))))
     }
 }

@@ -77,6 +77,9 @@ impl Reaper {
             Control::Signal { signal, group } => Signal::try_from(signal).and_then(|signal| {
                 if group { killpg(self.workload, signal) } else { kill(self.workload, signal) }
             }),
+            Control::Pause(pause) => {
+                kill(Pid::from_raw(-1), if pause { Signal::SIGSTOP } else { Signal::SIGCONT })
+            }
             Control::Foreground => {
                 self.terminal.as_ref().map_or(Ok(()), |terminal| tcsetpgrp(terminal, self.workload))
             }

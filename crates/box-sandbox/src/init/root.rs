@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use box_core::host::SANDBOX_ADDRESS;
-use box_core::paths::{BOX_MOUNT, SYSTEM_BUNDLES, SYSTEM_TREES, is_system, within};
+use box_core::paths::{BOX_MOUNT, ETC, SYSTEM_BUNDLES, SYSTEM_TREES, VERSIONED_ETC, is_system, within};
 use box_core::view::View;
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
 use nix::fcntl::OFlag;
@@ -22,15 +22,6 @@ use crate::{SetupError, sys};
 
 const WRITABLE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
 const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
-
-/// The harmless part of `/etc`: what programs need to start, and nothing that holds a credential.
-const ETC: &str = "\
-    alternatives bash.bashrc crypto-policies debian_version fonts gai.conf inputrc ld.so.cache \
-    ld.so.conf ld.so.conf.d locale.alias localtime lsb-release magic mime.types os-release perl \
-    pki/ca-trust pki/tls/cert.pem pki/tls/certs pki/tls/openssl.cnf protocols services shells \
-    ssl/cert.pem ssl/certs ssl/openssl.cnf terminfo timezone vim";
-/// Directories in `/etc` that carry a version in their name.
-const VERSIONED_ETC: &[&str] = &["java", "python3"];
 
 pub(super) const DEVICES: [&str; 6] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
@@ -181,7 +172,7 @@ impl Root {
         let tree = &mut self.0;
         tree.bind(&pin(&view.private_home).during("opening the private home")?, &view.home, WRITABLE)?;
         if let Some((installed, place)) = &view.package {
-            tree.bind(&pin(installed).during("opening the server's package")?, place, READ_ONLY)?;
+            tree.bind(&pin(installed).during("opening the server's package")?, place, WRITABLE)?;
         }
 
         // In path order, so that a mount inside a cover inside a mount comes out on top.

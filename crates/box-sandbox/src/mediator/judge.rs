@@ -95,7 +95,7 @@ impl Permits<'_> {
     /// As [`Self::need`], for an entry that moves along with its directory from `origin`.
     pub fn need_beneath(&mut self, operation: FileOperation, path: &Path, origin: &Path) -> Result<()> {
         let mediator = self.call.mediator;
-        self.ask(mediator.rules.request_beneath(operation, path, origin, mediator.actor.policy()))
+        self.ask(mediator.rules.request_beneath(operation, path, origin, &mediator.actor.policy()))
     }
 
     /// As [`Self::need`], for a protected name that gets only vetted content.

@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use box_core::Reason;
-use box_core::host::Host;
+use crate::Reason;
+use crate::host::Host;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Reach {
@@ -15,12 +15,12 @@ enum Reach {
 }
 
 /// Why `address` must not be dialled, if it must not.
-pub(crate) fn refusal(address: IpAddr, may_be_private: bool) -> Option<Reason> {
+pub fn refusal(address: IpAddr, may_be_private: bool) -> Option<Reason> {
     explain(spellings(address).into_iter().map(reach).max()?, may_be_private)
 }
 
 /// For a name that only an upstream proxy can resolve.
-pub(crate) fn refusal_by_name(host: &Host, may_be_private: bool) -> Option<Reason> {
+pub fn refusal_by_name(host: &Host, may_be_private: bool) -> Option<Reason> {
     let reach = match host.as_str().rsplit_once('.') {
         _ if ["metadata", "metadata.google.internal", "metadata.goog"].contains(&host.as_str()) => {
             Reach::Never
@@ -30,6 +30,13 @@ pub(crate) fn refusal_by_name(host: &Host, may_be_private: bool) -> Option<Reaso
         Some(_) => Reach::Public,
     };
     explain(reach, may_be_private)
+}
+
+pub fn unnamed_loopback() -> Reason {
+    Reason::new(
+        "address_floor",
+        "The host's loopback is reached only by a permit that names `host.box.internal`.",
+    )
 }
 
 fn explain(reach: Reach, may_be_private: bool) -> Option<Reason> {
@@ -45,7 +52,7 @@ fn explain(reach: Reach, may_be_private: bool) -> Option<Reason> {
 }
 
 /// The address, followed by the IPv4 address that it would be translated to, if any.
-pub(crate) fn spellings(address: IpAddr) -> Vec<IpAddr> {
+pub fn spellings(address: IpAddr) -> Vec<IpAddr> {
     let address = address.to_canonical();
     let IpAddr::V6(v6) = address else { return vec![address] };
     let embedded = match v6.segments() {

@@ -1,9 +1,12 @@
 //! `[network]`: what it says about a connection or a request, apart from the policy.
 
+pub mod floor;
+
 use std::sync::LazyLock;
 
-use crate::host::{Host, HostPattern, is_web_port};
-use crate::{HttpRequest, Reason, Standing};
+use crate::event::{Action, Value};
+use crate::host::{HOST_LOOPBACK, Host, HostPattern, is_web_port};
+use crate::{HttpRequest, Reason, Request, Standing};
 
 /// Package registries, toolchains' downloads, and where code hosts keep their files.
 const DOWNLOADS: &str = "\
@@ -98,6 +101,35 @@ impl Network {
         }
     }
 
+    /// Gives a request that is under way, and got its standing from `old`, the one that it has now.
+    pub(crate) fn revise(&self, old: &Self, request: &mut Request) {
+        let text = |name| request.input.get(name).and_then(Value::as_str);
+        let port = request.input.get("port").and_then(Value::as_int).and_then(|port| port.try_into().ok());
+        let Some((host, port)) =
+            text("host").and_then(Host::parse).zip(port).filter(|_| !request.action.is_tool())
+        else {
+            return;
+        };
+        let address =
+            text("ip").and_then(|address| address.parse().ok()).filter(|_| host.as_str() != HOST_LOOPBACK);
+        // A download stays one.
+        let is_download =
+            old.mode == Mode::Common && matches!(request.standing, Standing::Granted("network.mode"));
+        let standing =
+            match address.and_then(|address| floor::refusal(address, self.may_be_private(&host, port))) {
+                Some(refusal) => Standing::Refused(refusal),
+                None if request.action == Action::NetConnect || is_download => {
+                    self.standing_to_connect(&host, port)
+                }
+                None => self.standing(&host, port),
+            };
+        match (&request.standing, standing) {
+            (Standing::Undecided | Standing::Granted("network.allow" | "network.mode"), standing)
+            | (_, standing @ Standing::Refused(_)) => request.standing = standing,
+            _ => {}
+        }
+    }
+
     /// Whether `allow` lists this very host, with no wildcard.
     pub fn names_host(&self, host: &Host, port: u16) -> bool {
         self.allow.iter().any(|pattern| pattern.is_exact() && pattern.matches(host, port))
@@ -117,6 +149,22 @@ impl Network {
 
     pub fn has_passthrough(&self) -> bool {
         !self.passthrough.is_empty()
+    }
+}
+
+impl std::fmt::Display for Network {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{:?}", self.mode).to_lowercase())?;
+        let lists = [
+            ("allow", &self.allow),
+            ("deny", &self.deny),
+            ("allow_private", &self.allow_private),
+            ("passthrough", &self.passthrough),
+        ];
+        let mut lists = lists.into_iter().filter(|(_, hosts)| !hosts.is_empty());
+        lists.try_for_each(|(name, hosts)| {
+            write!(f, "; {name} {}", hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "))
+        })
     }
 }
 

@@ -1,0 +1,58 @@
+//! Gives new temporal blocks their past, from the records.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+use super::{Fault, History, HistoryError};
+use crate::event::{Action, Event, Kind, Value};
+use crate::records::read::acts;
+
+/// What makes two events the same one. The records fold a file's decisions, so those are only counted.
+#[derive(PartialEq, Eq, Hash)]
+enum Identity {
+    Request(i64),
+    File([Option<Value>; 4]),
+}
+
+fn identity(event: &Event) -> (Action, Kind, Identity) {
+    let identity = match event.action.is_file() {
+        true => {
+            Identity::File(["run", "source", "path", "operation"].map(|name| event.input.get(name).cloned()))
+        }
+        false => Identity::Request(event.request),
+    };
+    (event.action, event.kind, identity)
+}
+
+/// Adds the recorded events from `start` on that are `wanted`, unless the history has them.
+pub(crate) fn fill(
+    history: &mut History,
+    records: &Path,
+    start: i64,
+    wanted: impl Fn(&Event) -> bool,
+) -> Result<(), HistoryError> {
+    let mut events = Vec::new();
+    let each = acts(records, start, |act| {
+        events.extend(act.events().filter(|event| event.time >= start && wanted(event)))
+    });
+    each.map_err(|error| Fault::from(error).at(records))?;
+    if events.is_empty() {
+        return Ok(());
+    }
+    let (mut held, mut times) = (HashMap::<_, usize>::new(), HashSet::new());
+    history.each(start, |event| {
+        times.insert(event.time);
+        *held.entry(identity(&event)).or_default() += 1;
+    })?;
+    events.sort_by_key(|event| event.time);
+    events.retain(|event| {
+        held.get_mut(&identity(event)).filter(|left| **left > 0).map(|left| *left -= 1).is_none()
+    });
+    let mut latest = 0;
+    for event in &mut events {
+        latest = (event.time.max(latest + 1)..).find(|time| !times.contains(time)).unwrap_or(event.time);
+        event.time = latest;
+    }
+    // In pieces, since sled holds a batch in memory several times over.
+    events.chunks(4096).try_for_each(|events| history.write(events, None, 0))
+}

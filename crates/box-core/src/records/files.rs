@@ -1,0 +1,120 @@
+//! The files that hold a box's records, and their rotation.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// A file counts as at least this much, which bounds how many there are.
+const LEAST_BYTES: u64 = 32 << 10;
+
+/// One file of a run's records.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Part {
+    pub run: String,
+    /// From 1.
+    pub number: u32,
+    pub path: PathBuf,
+}
+
+impl Part {
+    pub(super) fn new(directory: &Path, run: &str, number: u32) -> Self {
+        let name = if number == 1 { format!("{run}.jsonl") } else { format!("{run}.{number}.jsonl") };
+        Self { run: run.into(), number, path: directory.join(name) }
+    }
+
+    /// Whether its run is still writing to it.
+    pub fn is_live(&self) -> bool {
+        File::open(&self.path).is_ok_and(|file| file.try_lock_shared().is_err())
+    }
+
+    /// A run that has only had its history reset has none.
+    pub fn has_decisions(&self) -> bool {
+        let lines = File::open(&self.path)
+            .into_iter()
+            .flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
+        lines.take(8).any(|line| {
+            serde_json::from_str::<super::read::Header>(&line).is_ok_and(|header| header.kind == "decision")
+        })
+    }
+
+    pub(super) fn modified(&self) -> Option<Timestamp> {
+        self.path.metadata().ok()?.modified().ok()?.try_into().ok()
+    }
+
+    /// Its whole lines, with their newlines. A part that has just been rotated away has none.
+    pub(super) fn each_line(&self, mut visit: impl FnMut(&[u8])) -> io::Result<()> {
+        let mut file = match File::open(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            file => BufReader::new(file?),
+        };
+        let mut line = Vec::new();
+        while file.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+            visit(&line);
+            line.clear();
+        }
+        Ok(())
+    }
+}
+
+/// `private` is a box's private directory.
+pub fn directory(private: &Path) -> PathBuf {
+    private.join("records")
+}
+
+/// By run, oldest first.
+pub fn parts(directory: &Path) -> io::Result<Vec<Part>> {
+    let entries = match fs::read_dir(directory) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries?,
+    };
+    let part = |path: PathBuf| {
+        let stem = path.file_name()?.to_str()?.strip_suffix(".jsonl")?;
+        let (run, number) = stem.split_once('.').unwrap_or((stem, "1"));
+        Some(Part { run: run.into(), number: number.parse().ok()?, path })
+    };
+    let mut parts: Vec<_> = entries
+        .filter_map(|entry| entry.map(|entry| part(entry.path())).transpose())
+        .collect::<Result<_, _>>()?;
+    parts.sort();
+    Ok(parts)
+}
+
+/// How far rotation has gone.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Rotated {
+    v: u32,
+    /// No part that was last written after this has been removed.
+    pub until: Timestamp,
+}
+
+pub(crate) fn rotated(directory: &Path) -> Option<Rotated> {
+    serde_json::from_slice(&fs::read(directory.with_extension("rotated")).ok()?).ok()
+}
+
+/// Removes the parts that were last written longest ago, until the rest fit in `limit` bytes.
+pub fn rotate(directory: &Path, limit: u64) {
+    let sized =
+        |part: Part| Some((part.modified()?, part.path.metadata().ok()?.len().max(LEAST_BYTES), part));
+    let mut parts: Vec<_> = parts(directory).unwrap_or_default().into_iter().filter_map(sized).collect();
+    parts.sort_by(|a, b| (a.0, &a.2).cmp(&(b.0, &b.2)));
+    let mut total: u64 = parts.iter().map(|(_, size, _)| size).sum();
+    for (modified, size, part) in parts {
+        if total <= limit {
+            return;
+        } else if part.is_live() {
+            continue;
+        }
+        let until = rotated(directory).map_or(modified, |before| before.until.max(modified));
+        let noted = fs::write(
+            directory.with_extension("rotated"),
+            serde_json::to_vec(&Rotated { v: 1, until }).unwrap_or_default(),
+        );
+        if let Err(error) = noted.and(fs::remove_file(&part.path)) {
+            tracing::warn!("cannot rotate {}: {error}", part.path.display());
+        }
+        total -= size;
+    }
+}
