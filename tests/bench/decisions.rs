@@ -109,7 +109,7 @@ pub fn growth() {
                 let permit = actor.decide(request("POST", n).with_standing(Standing::Granted("bench")));
                 permit.unwrap().finish(Outcome::Status(200)).unwrap();
             }
-            each(20_000, |n| actor.decide(request("PUT", n % 1000)).unwrap().release())
+            each(20_000, |n| actor.decide(request("PUT", n % 1000)).unwrap().finish(Outcome::Failed).unwrap())
         });
         println!(
             "  {name:<18} {:.2} µs at a thousand events, {:.2} at a million  {:.2}x",

@@ -35,7 +35,7 @@ pub(super) fn with_errors<T>(
     work: impl FnOnce(PipeWriter) -> Result<T, Error>,
 ) -> Result<T, Error> {
     let ((mut errors, error_output), (cancel, give_up), (copied, copying)) = (pipe()?, pipe()?, pipe()?);
-    let mut stderr = Borrowed { stream: stderr.try_clone().during("cannot copy a stream")?, cancel: &cancel };
+    let mut stderr = Borrowed::new(stderr.try_clone().during("cannot copy a stream")?, &cancel);
     std::thread::scope(|scope| {
         let copy = move || {
             // A server must not block on a client that has closed its standard error.
@@ -136,8 +136,8 @@ impl Run<'_> {
 
             let ((reading, stop_reading), (writing, stop_writing), (relayed, relaying)) =
                 (pipe()?, pipe()?, pipe()?);
-            let streams =
-                (Borrowed { stream: stdin, cancel: &reading }, Borrowed { stream: stdout, cancel: &writing });
+            let streams = (Borrowed::new(stdin, &reading), Borrowed::new(stdout, &writing));
+            let from_server = Borrowed::new(from_server, &writing);
             let dismiss = |force| match force {
                 true => workload.kill(),
                 false => drop(

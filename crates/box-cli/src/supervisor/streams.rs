@@ -2,31 +2,48 @@
 
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+/// Waking an idle processor takes longer than a quick server's whole answer. So a stream that has last been
+/// ready within this time is watched for as long before its reader sleeps.
+const BRISK: Duration = Duration::from_micros(200);
+
 /// A client's stream, which may or may not block, and on which no wait outlasts `cancel`'s writer.
 pub(super) struct Borrowed<'a> {
-    pub stream: OwnedFd,
-    pub cancel: &'a PipeReader,
+    stream: OwnedFd,
+    cancel: &'a PipeReader,
+    brisk: bool,
 }
 
-impl Borrowed<'_> {
+impl<'a> Borrowed<'a> {
+    pub fn new(stream: impl Into<OwnedFd>, cancel: &'a PipeReader) -> Self {
+        Self { stream: stream.into(), cancel, brisk: false }
+    }
+
     fn when_ready(
-        &self,
+        &mut self,
         readiness: PollFlags,
-        mut act: impl FnMut() -> nix::Result<usize>,
+        mut act: impl FnMut(&OwnedFd) -> nix::Result<usize>,
     ) -> io::Result<usize> {
+        let start = Instant::now();
         loop {
             let mut sources = [
                 PollFd::new(self.stream.as_fd(), readiness),
                 PollFd::new(self.cancel.as_fd(), PollFlags::POLLIN),
             ];
-            let acted = poll(&mut sources, PollTimeout::NONE).and_then(|_| match sources[1].any() {
-                Some(false) => act(),
+            let watching = self.brisk && start.elapsed() < BRISK;
+            let polled = poll(&mut sources, if watching { PollTimeout::ZERO } else { PollTimeout::NONE });
+            if polled == Ok(0) {
+                std::thread::yield_now();
+                continue;
+            }
+            self.brisk = start.elapsed() < BRISK;
+            let acted = polled.and_then(|_| match sources[1].any() {
+                Some(false) => act(&self.stream),
                 _ => Err(Errno::ECANCELED),
             });
             if !matches!(acted, Err(Errno::EINTR | Errno::EAGAIN)) {
@@ -38,7 +55,7 @@ impl Borrowed<'_> {
 
 impl Read for Borrowed<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.when_ready(PollFlags::POLLIN, || nix::unistd::read(&self.stream, buffer))
+        self.when_ready(PollFlags::POLLIN, |stream| nix::unistd::read(stream, buffer))
     }
 }
 
@@ -46,7 +63,7 @@ impl Write for Borrowed<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         // A ready pipe takes this much without blocking.
         let part = &bytes[..bytes.len().min(nix::libc::PIPE_BUF)];
-        self.when_ready(PollFlags::POLLOUT, || nix::unistd::write(&self.stream, part))
+        self.when_ready(PollFlags::POLLOUT, |stream| nix::unistd::write(stream, part))
     }
 
     fn flush(&mut self) -> io::Result<()> {

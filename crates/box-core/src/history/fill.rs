@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::{Fault, History, HistoryError};
 use crate::event::{Action, Event, Kind, Value};
+use crate::policy::Policy;
 use crate::records::read::acts;
 
 /// What makes two events the same one. The records fold a file's decisions, so those are only counted.
@@ -24,16 +25,17 @@ fn identity(event: &Event) -> (Action, Kind, Identity) {
     (event.action, event.kind, identity)
 }
 
-/// Adds the recorded events from `start` on that are `wanted`, unless the history has them.
+/// Adds the recorded events from `start` on that these blocks of the policy need, unless the history has them.
 pub(crate) fn fill(
     history: &mut History,
     records: &Path,
     start: i64,
-    wanted: impl Fn(&Event) -> bool,
+    policy: &Policy,
+    blocks: &[usize],
 ) -> Result<(), HistoryError> {
     let mut events = Vec::new();
-    let each = acts(records, start, |act| {
-        events.extend(act.events().filter(|event| event.time >= start && wanted(event)))
+    let each = acts(records, start, &policy.sought_by(blocks), |act| {
+        events.extend(act.events().filter(|event| event.time >= start && policy.any_needs(blocks, event)))
     });
     each.map_err(|error| Fault::from(error).at(records))?;
     if events.is_empty() {

@@ -85,6 +85,7 @@ impl Store {
     }
 
     fn connect(&self) -> Result<Open, Fault> {
+        let untouched = self.is_sound();
         absent_is_fine(fs::remove_file(self.seal()))?;
         let db = open_database(&self.path)?;
         if db.get("format")?.is_some_and(|format| format != FORMAT) {
@@ -94,8 +95,8 @@ impl Store {
         let stored = |name| db.get(name).map(|bytes| bytes.map_or(0, |bytes| number(&bytes)));
         let (writes, events) = (stored("writes")?, stored("held")?);
         let mark = File::options().write(true).create(true).truncate(false).open(self.mark())?;
-        let found = db.scan_prefix("e").keys().try_fold(0, |count, key| key.map(|_| count + 1))?;
-        if writes < number(&fs::read(self.mark())?) || found != events {
+        let count = || db.scan_prefix("e").keys().try_fold(0, |count, key| key.map(|_| count + 1));
+        if writes < number(&fs::read(self.mark())?) || (!untouched && count()? != events) {
             return Err(Fault::Incomplete);
         }
         Ok(Open { db, mark, writes, events, writes_when_opened: writes })

@@ -142,9 +142,7 @@ impl EventLog {
         let start = now - policy.reach().unwrap_or(0);
         if !new.is_empty() {
             self.runs.lock().iter().filter_map(Weak::upgrade).try_for_each(|run| run.unfold())?;
-            fill(&mut state.history, &records, start.max(ledger.reset), |event| {
-                policy.any_needs(&new, event)
-            })?;
+            fill(&mut state.history, &records, start.max(ledger.reset), &policy, &new)?;
         }
         let replayed = state.replayed || (policy.has_history() && !state.history.is_sound());
         if replayed && (!state.replayed || engine.heirs(&state.engine).contains(&None)) {

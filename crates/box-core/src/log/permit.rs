@@ -56,9 +56,9 @@ impl Permit {
         Denial::fault(std::mem::take(&mut self.subject), cause)
     }
 
-    /// Gives the permit up, for an action that has no outcome of its own, and so no budget.
+    /// Gives the permit up, for an action that has no outcome of its own. One under a budget always has.
     pub fn release(mut self) {
-        self.event = None;
+        self.event.take_if(|_| !self.budgeted);
     }
 
     fn log(&mut self, outcome: Outcome) -> Result<(), String> {

@@ -5,6 +5,7 @@ use super::leaf::{Leaf, Sought};
 use crate::config::Config;
 use crate::event::{Action, Event, Kind, Value};
 use crate::paths::expand;
+use crate::records::read::Only;
 use crate::text::sha256_hex;
 
 /// No run's records have everything.
@@ -84,6 +85,12 @@ impl Policy {
             let digest = sha256_hex(&serde_json::to_vec(&(reach, kept, &needs)).unwrap_or_default());
             Block { rule: &self.reason(*rule).id, digest, reach: *reach, needs }
         })
+    }
+
+    pub(crate) fn sought_by(&self, blocks: &[usize]) -> Only {
+        let leaves = || blocks.iter().map(|&index| &self.leaves[index]);
+        let actions = leaves().flat_map(|leaf| &leaf.sought).filter_map(|sought| sought.action);
+        if leaves().all(|leaf| leaf.selective) { Only::Actions(actions.collect()) } else { Only::All }
     }
 
     /// Whether one of these blocks needs the event.

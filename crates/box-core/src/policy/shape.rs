@@ -22,16 +22,16 @@ impl Test {
         &self.pieces[0]
     }
 
-    pub fn holds(&self, text: &str) -> bool {
-        let Some(mut rest) = text.strip_prefix(self.prefix()) else { return false };
-        let Some((last, middle)) = self.pieces[1..].split_last() else { return rest.is_empty() };
-        for piece in middle {
-            match rest.split_once(piece.as_str()) {
-                Some((_, after)) => rest = after,
-                None => return false,
-            }
-        }
-        rest.ends_with(last.as_str())
+    pub fn holds<'a>(&self, text: &'a str) -> bool {
+        let [first, middle @ .., last] = &self.pieces[..] else { return text == self.prefix() };
+        // Comparing with an empty string's dangling pointer is slow on some processors.
+        let rest = if first.is_empty() { Some(text) } else { text.strip_prefix(first.as_str()) };
+        let rest =
+            rest.and_then(|rest| if last.is_empty() { Some(rest) } else { rest.strip_suffix(last.as_str()) });
+        let after = |rest: &'a [u8], piece: &String| {
+            Some(&rest[memchr::memmem::find(rest, piece.as_bytes())? + piece.len()..])
+        };
+        rest.and_then(|rest| middle.iter().try_fold(rest.as_bytes(), after)).is_some()
     }
 }
 

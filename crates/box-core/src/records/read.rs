@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
+use memchr::memmem::Finder;
 use serde::Deserialize;
 
 use super::files::{Part, parts};
@@ -102,22 +103,44 @@ impl Act {
     }
 }
 
+/// Which acts are wanted. It spares the parsing of other lines, and may let some of them by.
+pub(crate) enum Only {
+    All,
+    Denials,
+    Actions(Vec<Action>),
+}
+
+impl Only {
+    fn marks(&self) -> Vec<Finder<'static>> {
+        let marks = match self {
+            Self::All => vec![String::new()],
+            Self::Denials => vec!["\"verdict\":\"deny\"".into()],
+            Self::Actions(actions) => {
+                actions.iter().map(|action| format!("\"action\":{}", serde_json::json!(action))).collect()
+            }
+        };
+        marks.iter().map(|mark| Finder::new(mark).into_owned()).collect()
+    }
+}
+
 /// Visits the acts of every run that may have any from `start` on, in no order.
-pub(crate) fn acts(directory: &Path, start: i64, mut visit: impl FnMut(Act)) -> io::Result<()> {
+pub(crate) fn acts(directory: &Path, start: i64, only: &Only, mut visit: impl FnMut(Act)) -> io::Result<()> {
     let start = Timestamp::from_nanosecond(start.into()).ok().and_then(|start| start.checked_sub(SLACK).ok());
     let parts = parts(directory)?;
     let mut runs =
         parts.chunk_by(|a, b| a.run == b.run).filter(|run| run.iter().any(|part| part.modified() >= start));
-    runs.try_for_each(|run| acts_of(run, &mut visit))
+    runs.try_for_each(|run| acts_of(run, only, &mut visit))
 }
 
 /// `parts` are those of one run, in order. A damaged line is left out.
-pub(crate) fn acts_of(parts: &[Part], mut visit: impl FnMut(Act)) -> io::Result<()> {
+pub(crate) fn acts_of(parts: &[Part], only: &Only, mut visit: impl FnMut(Act)) -> io::Result<()> {
     let Some(run) = parts.first().map(|part| Arc::<str>::from(&*part.run)) else { return Ok(()) };
     let live = parts.iter().any(Part::is_live);
     let (mut open, mut flags) = (BTreeMap::<i64, Act>::new(), None);
     let (mut folded, mut files) = (HashMap::<_, (usize, Act)>::new(), 0);
+    let marks = only.marks();
     let mut take = |text: &[u8]| {
+        marks.iter().find_map(|mark| mark.find(text))?;
         let line = serde_json::from_slice::<Line>(text).ok().filter(|line| line.v <= FORMAT)?;
         if line.kind == "flags" {
             flags = serde_json::from_slice(text).ok().map(Arc::new);
@@ -155,7 +178,11 @@ pub(crate) fn acts_of(parts: &[Part], mut visit: impl FnMut(Act)) -> io::Result<
                         (files, act.clone()),
                     );
                 }
-                open.insert(time, act);
+                if act.went_ahead() && !matches!(only, Only::Denials) {
+                    open.insert(time, act);
+                } else {
+                    visit(act);
+                }
                 if open.len() > MAX_OPEN {
                     (0..MAX_OPEN / 2)
                         .filter_map(|_| open.pop_first())

@@ -9,7 +9,7 @@ use crate::event::{Action, Fields, Value};
 use crate::launch::is_standard_utility;
 use crate::paths::{credential_stores, expand, is_system, spell, too_broad, within};
 use crate::records::files::Part;
-use crate::records::read::acts_of;
+use crate::records::read::{Only, acts_of};
 use crate::text::printable;
 
 /// So many names in one directory stand for all of it.
@@ -123,7 +123,7 @@ struct Wants {
 pub fn learn(parts: &[Part], config: &Config) -> Result<String, Error> {
     let (mut wants, home) = (Wants::default(), &config.home.real);
     let stores: Vec<_> = credential_stores(home).map(|(_, real)| real).collect();
-    acts_of(parts, |act| {
+    acts_of(parts, &Only::Denials, |act| {
         let Some(refusal) = act.refusal.filter(|_| act.request.action != Action::ShellExec) else { return };
         let (action, input) = (act.request.action, &act.request.input);
         let path = input

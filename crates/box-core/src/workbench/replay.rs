@@ -15,7 +15,7 @@ use crate::config::{Config, Overrides};
 use crate::event::{Action, Event};
 use crate::policy::Policy;
 use crate::records::files::Part;
-use crate::records::read::{Act, acts, acts_of};
+use crate::records::read::{Act, Only, acts, acts_of};
 use crate::text::printable;
 
 /// Refusals that rest on more than a record holds, and that no policy lifts.
@@ -70,12 +70,12 @@ pub fn replay(
     configure: impl Fn(Option<&Overrides>) -> Arc<Config>,
 ) -> Result<Replayed, Error> {
     let mut all = Vec::<Act>::new();
-    acts_of(parts, |act| all.push(act))?;
+    acts_of(parts, &Only::All, |act| all.push(act))?;
     let times = || all.iter().map(|act| act.request.time);
     if let Some(((first, last), reach)) = times().min().zip(times().max()).zip(policy.reach()) {
         let is_history =
             |act: &Act| *act.run != parts[0].run && (first - reach..last).contains(&act.request.time);
-        acts(records, first - reach, |act| all.extend(Some(act).filter(is_history)))?;
+        acts(records, first - reach, &Only::All, |act| all.extend(Some(act).filter(is_history)))?;
     }
     // A launch is recorded under both of its actions, and decided under both at once.
     all.retain(|act| act.request.action != Action::ShellExec);
@@ -128,11 +128,7 @@ pub fn replay(
             // Later requests would have waited for it.
             (Ok(held), _, Some(outcome)) if held.is_budgeted() => held.finish(outcome.kind, &outcome.output),
             (Ok(held), _, Some(outcome)) => drop(open.insert((outcome.time, index), (held, outcome))),
-            (Ok(held), went_ahead, None)
-                if !held.is_budgeted() && (went_ahead || !act.request.responds()) =>
-            {
-                held.release()
-            }
+            (Ok(held), went_ahead, None) if went_ahead || !act.request.responds() => held.release(),
             // It was never made, and counts as having happened.
             _ => {}
         }

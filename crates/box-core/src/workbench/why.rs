@@ -14,7 +14,7 @@ use crate::denial::Witness;
 use crate::event::{Action, Fields};
 use crate::policy::Policy;
 use crate::records::files::parts;
-use crate::records::read::{Act, Refusal, acts_of};
+use crate::records::read::{Act, Only, Refusal, acts_of};
 use crate::text::printable;
 
 /// How many of the last denials are explained.
@@ -94,7 +94,7 @@ fn last_denials(records: &Path, run: Option<&str>) -> std::io::Result<VecDeque<A
     for own in
         parts.chunk_by(|a, b| a.run == b.run).rev().filter(|own| run.is_none_or(|run| own[0].run == run))
     {
-        acts_of(own, |act| {
+        acts_of(own, &Only::Denials, |act| {
             // A launch is recorded under both of its actions.
             if act.refusal.is_none() || act.request.action == Action::ShellExec {
                 return;
