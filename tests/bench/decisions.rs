@@ -19,7 +19,7 @@ fn load(project: &Project) -> (Config, Sources) {
     caller.cwd = project.path.clone();
     project.write("box.toml", format!("box_dir = \"../state\"\n{}", project.read("box.toml")));
     project.directory("../state/private");
-    let sources = Sources::read(&project.at("box.toml"), &caller).unwrap();
+    let sources = Sources::read(Some(&project.at("box.toml")), &caller).unwrap();
     (Config::load(&sources, &caller, &Overrides::default()).unwrap(), sources)
 }
 

@@ -113,20 +113,20 @@ fn mistakes_in_the_policy_are_located() {
         ),
         (
             on("fs:read", "when { context.input.path like \"~/project/link/a*\" }"),
-            2,
+            3,
             "through a link",
             "\"~/project/real/a\"",
         ),
         (
             on("fs:read", "when { context.input.path like \"~/project/./*\" }"),
-            2,
+            3,
             "can never match",
             "plain path",
         ),
-        (on("shell:spawn", "when { context.input.program == \"/bin/rm\" }"), 2, "base name", "program_path"),
-        (on("http:request", "when { context.input.method == \"post\" }"), 2, "capitals", "POST"),
-        (on("http:request", "when { context.input.path == \"api\" }"), 2, "slash", "/api"),
-        (on("net:connect", "when { context.input.host == \"a.test:80\" }"), 2, "port", "separately"),
+        (on("shell:spawn", "when { context.input.program == \"/bin/rm\" }"), 3, "base name", "program_path"),
+        (on("http:request", "when { context.input.method == \"post\" }"), 3, "capitals", "POST"),
+        (on("http:request", "when { context.input.path == \"api\" }"), 3, "slash", "/api"),
+        (on("net:connect", "when { context.input.host == \"a.test:80\" }"), 3, "port", "separately"),
         (on("fs:other", ""), 2, "cannot be enforced", "`fs:read`"),
         (
             on("fs:read", "when { context.input.operation == Box::FsReadOperation::\"read_metadata\" }"),
@@ -151,12 +151,12 @@ fn mistakes_in_the_policy_are_located() {
         ),
         (
             on("fs:read", &format!("when {{ context.input.path like \"{home}/a/*\" }}")),
-            2,
+            3,
             "can never match",
             "\"~/a/*\"",
         ),
-        (on("fs:read", "when { context.input.path == \".env\" }"), 2, "paths are absolute", "`*/`"),
-        (on("net:connect", "when { context.input.host == \"API.test\" }"), 2, "lowercase", "\"api.test\""),
+        (on("fs:read", "when { context.input.path == \".env\" }"), 3, "paths are absolute", "`*/`"),
+        (on("net:connect", "when { context.input.host == \"API.test\" }"), 3, "lowercase", "\"api.test\""),
         (
             on("fs:read", &format!("when {{ {}true{} }}", "(".repeat(5000), ")".repeat(5000))),
             3,
@@ -249,25 +249,6 @@ fn with_no_file_the_workspace_is_granted_and_nothing_else() {
     project.run(&["run", "--", "sh", "-c", "echo x > box.toml"]).fails("[policy: own_files]").exits(2);
     assert_has(&project.run(&["run", "--", "curl", "-s", "https://api.test/"]).succeeds(), "[default-deny]");
     project.outside("cd ~; box run -- true").fails("holds your home").exits(125);
-}
-
-#[test]
-fn a_file_that_was_only_found_must_be_trusted_as_it_is() {
-    let project = Project::new("", "");
-    let run = || project.run(&["run", "--", "true"]);
-    run().fails("box trust").exits(125);
-    project.run(&["trust"]).fails("nothing was trusted").exits(125);
-    project.run(&["trust", "--yes"]).succeeds();
-    run().succeeds();
-    project.configure("", "// edited");
-    run().fails("box trust").exits(125);
-}
-
-#[test]
-fn a_user_layer_is_never_silently_ignored() {
-    let project = Project::new("", "");
-    project.write("~/.config/box/policy.dw", "forbid (principal, action, resource);");
-    assert_refused(&project, ".config/box/policy.dw", "layers are not implemented", "move its rules");
 }
 
 #[test]

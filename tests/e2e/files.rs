@@ -234,3 +234,13 @@ fn the_user_is_told_when_a_hidden_or_labelled_file_is_tracked() {
         );
     }
 }
+
+#[test]
+fn work_is_not_saved_into_the_part_of_a_workspace_that_is_not_granted() {
+    let project = Project::empty();
+    project.write("sub/a", "");
+    project.write("box.toml", "agent.filesystem = { read = [\"sub\"], write = [\"sub\"] }");
+    let script = "echo x > sub/b && echo x > ~/own && echo x > beside";
+    _ = project.run(&["run", "--config", "box.toml", "--", "sh", "-c", script]).fails("not granted");
+    assert!(project.at("sub/b").exists() && !project.at("beside").exists());
+}

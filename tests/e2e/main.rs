@@ -1,6 +1,7 @@
 //! End-to-end tests of the built binary, as a non-root user, against mock servers on loopback.
 #![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod approvals;
 mod claude_code;
 mod configuration;
 mod containment;

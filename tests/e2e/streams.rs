@@ -9,10 +9,8 @@ const BOXED: &str = "box exec --config box.toml --";
 
 #[test]
 fn the_exit_status_is_the_workloads() {
-    let project = Project::new(
-        "",
-        r#"forbid (principal, action, resource) when { context.input.source == "nobody" };"#,
-    );
+    let project =
+        Project::new("", r#"forbid (principal, action, resource) when { context.input.run == "none" };"#);
     project.sh("exit 0").exits(0);
     project.sh("exit 42").exits(42);
     project.sh("kill -SEGV $$").exits(139);

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use box_core::approvals::{Reach, Scope};
 use box_core::config::parse_duration;
 use box_core::network::Published;
 use clap::{Args, Parser, Subcommand};
@@ -50,6 +51,10 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// List the requests that are waiting for an answer, or answer one
+    Approve(ApproveOptions),
+    /// Show decisions as they are made, and answer questions as they come
+    Watch,
     /// Work with the history that rules look back on
     #[command(subcommand)]
     History(HistoryCommand),
@@ -99,7 +104,7 @@ pub enum HistoryCommand {
     },
 }
 
-#[derive(Args, Clone, Copy)]
+#[derive(Args, Clone, Copy, Default)]
 pub struct Format {
     /// One JSON object a line
     #[arg(long)]
@@ -160,6 +165,41 @@ pub enum PolicyCommand {
 }
 
 #[derive(Args)]
+pub struct ApproveOptions {
+    /// The request to answer
+    pub id: Option<String>,
+    /// Deny it
+    #[arg(long, requires = "id")]
+    pub deny: bool,
+    /// Make the answer a rule for this run, this project or all of yours
+    #[arg(long, requires = "id", default_value = "once", value_name = "once|run|project|user", value_parser = lasting)]
+    pub scope: Lasting,
+    /// What that rule covers: this very target, its prefix, or the whole tool or host
+    #[arg(long, requires = "id", default_value = "exact", value_name = "exact|prefix|all", value_parser = word::<Reach>)]
+    pub reach: Reach,
+    /// List the saved rules
+    #[arg(long, conflicts_with = "id")]
+    pub saved: bool,
+    /// Remove a saved rule
+    #[arg(long, value_name = "ID", conflicts_with_all = ["id", "saved"])]
+    pub revoke: Option<String>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+/// `None` for an answer that is given once.
+#[derive(Clone)]
+pub struct Lasting(pub Option<Scope>);
+
+fn word<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    serde_json::from_value(text.into())
+}
+
+fn lasting(text: &str) -> serde_json::Result<Lasting> {
+    (text != "once").then(|| word(text)).transpose().map(Lasting)
+}
+
+#[derive(Args)]
 pub struct WrapOptions {
     /// The name of its table
     #[arg(value_name = "NAME", required_unless_present = "command")]
@@ -203,7 +243,7 @@ pub struct RunFlags {
     pub publish: Vec<Published>,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone, Default)]
 pub struct LogOptions {
     /// Keep printing new decisions
     #[arg(long)]

@@ -23,12 +23,11 @@ impl BoxDir {
         Self(path)
     }
 
-    pub fn create(path: PathBuf) -> Result<Self, Error> {
-        let this = Self(path);
-        for directory in [this.0.join("run"), this.records()] {
+    pub fn create(self) -> Result<Self, Error> {
+        for directory in [self.0.join("run"), self.records()] {
             create_private(&directory)?;
         }
-        Ok(this)
+        Ok(self)
     }
 
     pub fn private(&self) -> PathBuf {
@@ -41,6 +40,15 @@ impl BoxDir {
 
     pub fn records(&self) -> PathBuf {
         box_core::records::files::directory(&self.private())
+    }
+
+    /// `box watch` keeps it locked.
+    pub fn watchers(&self) -> PathBuf {
+        self.0.join("run/watchers")
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.open_run().is_ok_and(|run_dir| run_dir.0.try_lock().is_err())
     }
 
     pub fn supervisor_log(&self) -> PathBuf {

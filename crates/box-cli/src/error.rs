@@ -25,6 +25,10 @@ pub enum Error {
     Certificate(#[from] box_gateway::CertificateError),
     #[error(transparent)]
     Workbench(#[from] box_core::workbench::Error),
+    #[error(transparent)]
+    Approval(#[from] box_core::approvals::Error),
+    #[error("`box watch` needs a terminal\n  fix: use `box log --follow` and `box approve`")]
+    NoTerminal,
     #[error("{step}: {source}")]
     Io { step: String, source: io::Error },
     /// The supervisor's error, as its client got it.
@@ -82,7 +86,7 @@ pub enum Error {
     ForeignDirectory(PathBuf),
 
     #[error(
-        "{} was found here but is not trusted as it is now, and it can grant files, hosts and secrets\n  \
+        "{} is not trusted as it is now, and its box is running under the files that were\n  \
          fix: read it and run `box trust`, or name it with --config",
         printable(&.0.to_string_lossy())
     )]

@@ -1,6 +1,6 @@
 //! Which box a command line means.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use box_core::LoadError;
 use box_core::config::{AdHoc, Caller, Config, FILE_NAME, Overrides, Sources};
@@ -26,7 +26,12 @@ impl Invocation {
     }
 
     pub fn sources(&self) -> Result<Sources, LoadError> {
-        self.file().map_or(Ok(Sources::default()), |path| Sources::read(&path, &self.caller))
+        trust::read(self.file().as_deref(), self.named.is_some(), &self.caller)
+    }
+
+    /// The same, with a file that was only found taken as it is written. Nothing may be run with that.
+    pub fn as_written(&self) -> Self {
+        Self { caller: self.caller.clone(), named: self.file(), name: self.name.clone() }
     }
 
     pub fn overrides(&self) -> Overrides {
@@ -34,21 +39,34 @@ impl Invocation {
     }
 
     pub fn config(&self) -> Result<Config, LoadError> {
-        Config::load(&self.sources()?, &self.caller, &self.overrides())
+        let config = Config::load(&self.sources()?, &self.caller, &self.overrides())?;
+        config.notices.iter().for_each(|text| error::notice(text));
+        Ok(config)
     }
 
     /// Whether or not the rest of the configuration is valid.
     pub fn box_dir(&self) -> Result<BoxDir, LoadError> {
-        Config::locate(self.file().as_deref(), &self.caller, &self.overrides()).map(BoxDir::at)
+        let locate =
+            |file: Option<&Path>| Config::locate(file, &self.caller, &self.overrides()).map(BoxDir::at);
+        let own = locate(self.file().as_deref());
+        // A file that is not trusted does not choose the box, unless it did when that was started.
+        if self.sources().is_ok_and(|sources| sources.untrusted)
+            && !own.as_ref().is_ok_and(BoxDir::is_running)
+        {
+            locate(None)
+        } else {
+            own
+        }
     }
 
     /// What a supervisor is told, which it will act on.
     pub fn opening(&self, overrides: Overrides) -> Result<Opening, Error> {
-        let (sources, named) = (self.sources()?, self.named.is_some());
-        if !named {
-            trust::require(&sources, &self.caller)?;
-        }
-        Ok(Opening { sources, caller: self.caller.clone(), overrides, named })
+        Ok(Opening {
+            sources: self.sources()?,
+            caller: self.caller.clone(),
+            overrides,
+            named: self.named.is_some(),
+        })
     }
 
     pub fn run(
@@ -59,17 +77,9 @@ impl Invocation {
     ) -> Result<u8, Error> {
         let (read, write, allow_hosts) = (grants.read, grants.write, grants.allow_host);
         let overrides = Overrides { read, write, allow_hosts, publish, server, ..self.overrides() };
-        let opening = match self.opening(overrides.clone()) {
-            // A client starts its servers in whatever project is open.
-            Err(Error::Untrusted(_)) if overrides.server.is_some() && self.named.is_none() => {
-                error::notice("./box.toml is not trusted, so this server runs without it");
-                Opening { sources: Sources::default(), caller: self.caller.clone(), overrides, named: false }
-            }
-            opening => opening?,
-        };
-
+        let opening = self.opening(overrides)?;
         let loaded = Config::load(&opening.sources, &self.caller, &opening.overrides)?;
         loaded.notices.iter().filter(|_| !grants.quiet).for_each(|text| error::notice(text));
-        client::run(&BoxDir::create(loaded.box_dir)?, opening, client::start(job, grants.quiet))
+        client::run(&BoxDir::at(loaded.box_dir).create()?, opening, client::start(job, grants.quiet))
     }
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use box_core::records::files::{Part, parts};
@@ -32,6 +32,10 @@ struct Record<'a> {
     #[serde(default, borrow)]
     rule: Cow<'a, str>,
     count: Option<u64>,
+    enforced: Option<bool>,
+    answer: Option<&'a str>,
+    #[serde(default, borrow)]
+    reason: Cow<'a, str>,
 }
 
 /// How far one run's file has been read.
@@ -74,23 +78,57 @@ pub fn verify(directory: &Path, options: &LogOptions) -> Result<u8, Error> {
     Ok(broken.into())
 }
 
+/// Reads on from where it has got to.
+pub struct Follower {
+    directory: PathBuf,
+    options: LogOptions,
+    runs: BTreeMap<Part, Position>,
+    damage: Option<Error>,
+}
+
+impl Follower {
+    /// It begins with the latest run's last part.
+    pub fn latest(directory: PathBuf) -> Result<Self, Error> {
+        let earlier = selected(&directory, &LogOptions::default())?
+            .into_iter()
+            .rev()
+            .skip(1)
+            .filter(|part| !part.is_live());
+        let runs = earlier.map(|part| (part, Position { ended: true, ..Position::default() })).collect();
+        Ok(Self { directory, options: LogOptions::default(), runs, damage: None })
+    }
+
+    pub fn read(&mut self, mut visit: impl FnMut(&str)) -> Result<(), Error> {
+        let mut text = Vec::new();
+        self.write(&mut text)?;
+        String::from_utf8_lossy(&text).lines().for_each(&mut visit);
+        Ok(())
+    }
+
+    fn write(&mut self, out: &mut impl Write) -> Result<(), Error> {
+        let present = selected(&self.directory, &self.options)?;
+        self.runs.retain(|part, _| present.binary_search(part).is_ok());
+        present.into_iter().for_each(|part| _ = self.runs.entry(part).or_default());
+        for (Part { path, .. }, position) in self.runs.iter_mut().filter(|(_, position)| !position.ended) {
+            print_run(path, position, &self.options, out, &mut self.damage).during(path.display())?;
+        }
+        out.flush().during("cannot write the log")
+    }
+}
+
 fn print_all(directory: &Path, options: &LogOptions) -> Result<(), Error> {
     let mut out = BufWriter::new(io::stdout().lock());
-    let mut runs = BTreeMap::<Part, Position>::new();
-    let mut damage = None;
+    let mut follower = Follower {
+        directory: directory.into(),
+        options: options.clone(),
+        runs: BTreeMap::new(),
+        damage: None,
+    };
     loop {
-        let present = selected(directory, options)?;
-        runs.retain(|part, _| present.binary_search(part).is_ok());
-        present.into_iter().for_each(|part| _ = runs.entry(part).or_default());
-        for (Part { path, .. }, position) in runs.iter_mut().filter(|(_, position)| !position.ended) {
-            print_run(path, position, options, &mut out, &mut damage).during(path.display())?;
-        }
-        out.flush().during("cannot write the log")?;
-        if !options.follow {
-            return damage.map_or(Ok(()), Err);
-        }
-        if let Some(damage) = damage.take() {
-            say(format_args!("error: {damage}"));
+        follower.write(&mut out)?;
+        match follower.damage.take() {
+            damage if !options.follow => return damage.map_or(Ok(()), Err),
+            damage => damage.iter().for_each(|damage| say(format_args!("error: {damage}"))),
         }
         std::thread::sleep(FOLLOW_INTERVAL);
     }
@@ -135,9 +173,14 @@ fn print_run(
         }
         let Record { time, run, action, verdict, .. } = record;
         let time = time.split(['.', 'Z']).next().unwrap_or(time);
-        let repeats = record.count.map(|count| format!(" ({count} more times)")).unwrap_or_default();
+        let remark = match (record.count, record.answer) {
+            (Some(count), _) => format!(" ({count} more times)"),
+            (_, Some(answer)) => format!(" ({answer}: {})", record.reason),
+            _ if record.enforced == Some(false) => " (not enforced)".into(),
+            _ => String::new(),
+        };
         let text = format!(
-            "{time}Z  {run}  {verdict:<6}  {action:<12}  {}  [{}]{repeats}",
+            "{time}Z  {run}  {verdict:<6}  {action:<12}  {}  [{}]{remark}",
             record.subject, record.rule
         );
         writeln!(out, "{}", printable(&text))?;

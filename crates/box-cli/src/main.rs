@@ -1,6 +1,7 @@
 //! The `box` binary. By the name that it is run under, it is also a sandbox's init, or an alias.
 #![forbid(unsafe_code)]
 
+mod approve;
 mod arguments;
 mod box_dir;
 mod client;
@@ -90,20 +91,22 @@ fn execute(Arguments { config, name, command }: Arguments) -> Result<u8, Error> 
             this.run(Job::Schema(cwd.join(output_dir)), RunFlags::default(), None)
         }
         Command::Policy(PolicyCommand::Check { policy, format }) => {
-            with_policy_stack(|| this.check(policy.as_deref(), format.json))
+            with_policy_stack(|| this.as_written().check(policy.as_deref(), format.json))
         }
         Command::Policy(PolicyCommand::Show(format)) => with_policy_stack(|| this.show(format.json)),
         Command::Policy(PolicyCommand::Eval { action, fields, format }) => {
             with_policy_stack(|| this.eval(&action, &fields, format.json))
         }
         Command::Policy(PolicyCommand::Test { files, format }) => {
-            with_policy_stack(|| this.test(&files, format.json))
+            with_policy_stack(|| this.as_written().test(&files, format.json))
         }
         Command::Policy(PolicyCommand::Replay { run, policy, format }) => {
             with_policy_stack(|| this.replay(run.as_deref(), policy.as_deref(), format.json))
         }
         Command::Policy(PolicyCommand::Learn { run }) => this.learn(run.as_deref()),
         Command::Why { target, format } => with_policy_stack(|| this.why(target.as_deref(), format.json)),
+        Command::Approve(options) => this.approve(&options),
+        Command::Watch => this.watch(),
         Command::Status(format) => this.status(format.json),
         Command::History(HistoryCommand::Reset { yes }) => this.reset(yes),
         Command::Trust { yes } => trust::grant(&this.sources()?, &this.caller, yes).map(|()| 0),

@@ -100,7 +100,8 @@ impl Invocation {
     }
 
     pub fn replay(&self, run: Option<&str>, file: Option<&Path>, json: bool) -> Result<u8, Error> {
-        let (config, sources, parts) = (Arc::new(self.config()?), self.sources()?, self.run_parts(run)?);
+        let (parts, records, own) = (self.run_parts(run)?, self.box_dir()?.records(), self.as_written());
+        let (config, sources) = (Arc::new(own.config()?), own.sources()?);
         let configure = |flags: Option<&Overrides>| {
             let flagged = flags.and_then(|flags| {
                 Config::load(&sources, &self.caller, flags)
@@ -109,8 +110,7 @@ impl Invocation {
             });
             flagged.map_or(config.clone(), Arc::new)
         };
-        let replayed =
-            workbench::replay(&parts, &self.box_dir()?.records(), self.policy(&config, file)?, configure)?;
+        let replayed = workbench::replay(&parts, &records, own.policy(&config, file)?, configure)?;
         print_each(&replayed.flips, json)?;
         say(format_args!(
             "{} of {} in the run {} would flip",

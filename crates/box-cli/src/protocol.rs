@@ -7,6 +7,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use box_core::Fit;
+use box_core::approvals::Answer;
 use box_core::config::{Caller, Overrides, Sources};
 use box_core::workbench::Question;
 use box_sandbox::process::Inheritance;
@@ -31,6 +32,8 @@ pub enum Errand {
     Ask(Box<Opening>, Question),
     Status,
     Reset,
+    Pending { run: Option<String>, limit: usize },
+    Answer(String, Answer),
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -65,6 +68,8 @@ pub struct Start {
     pub inheritance: Inheritance,
     /// Whether the workload gets the terminal from the start.
     pub foreground: bool,
+    /// Whether its client can put a question to a person.
+    pub attended: bool,
     pub quiet: bool,
 }
 
@@ -98,6 +103,8 @@ pub enum Event {
     Notice(String),
     /// A notice while it runs.
     Remark(String),
+    /// The run with this id has a question.
+    Asked(String),
     /// The box's files have been edited.
     Refitted(Fit),
     Answer(serde_json::Value),

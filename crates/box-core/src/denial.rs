@@ -6,11 +6,12 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::approvals::Asked;
 use crate::event::{Event, Value};
 use crate::text::{clip, printable};
 
 /// A rule that refuses, by its id and its description.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reason {
     pub id: Cow<'static, str>,
     pub description: Option<Cow<'static, str>>,
@@ -33,6 +34,7 @@ pub(crate) enum Cause {
     NoPermit {
         remedy: &'static str,
     },
+    Asks(Box<Asked>),
     Fault(String),
 }
 
@@ -65,21 +67,33 @@ pub struct Denial {
     pub(crate) because: Vec<Witness>,
     /// The seconds after which it would be permitted, if waiting will help.
     pub retry_after: Option<u64>,
+    /// Whether it is a question that has yet to be asked, and so has left no trace.
+    pub(crate) open: bool,
 }
 
 impl Denial {
     pub(crate) fn new(subject: String, cause: Cause) -> Self {
-        Self { subject, cause, because: Vec::new(), retry_after: None }
+        Self { subject, cause, because: Vec::new(), retry_after: None, open: false }
     }
 
     pub(crate) fn fault(subject: String, cause: impl Into<String>) -> Self {
         Self::new(subject, Cause::Fault(cause.into()))
     }
 
+    /// Whether it must be given to [`crate::Actor::ask`].
+    pub fn is_question(&self) -> bool {
+        self.open
+    }
+
+    pub(crate) fn verdict(&self) -> &'static str {
+        if matches!(self.cause, Cause::Asks(_)) { "ask" } else { "deny" }
+    }
+
     /// The id of the first rule that refused.
     pub fn rule(&self) -> &str {
         match &self.cause {
             Cause::Forbidden { reasons, .. } => &reasons[0].id,
+            Cause::Asks(asked) => &asked.rules[0].id,
             Cause::NoPermit { .. } => "default-deny",
             Cause::Fault(_) => "fault",
         }
@@ -88,15 +102,16 @@ impl Denial {
 
 impl fmt::Display for Denial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list = |reasons: &[Reason]| {
+            let each = reasons.iter().map(|Reason { id, description }| match description {
+                Some(description) => format!("[policy: {id}]: {description}"),
+                None => format!("[policy: {id}]."),
+            });
+            each.collect::<Vec<_>>().join("; ")
+        };
         let tail = match &self.cause {
-            Cause::Forbidden { reasons, .. } => reasons
-                .iter()
-                .map(|Reason { id, description }| match description {
-                    Some(description) => format!("[policy: {id}]: {description}"),
-                    None => format!("[policy: {id}]."),
-                })
-                .collect::<Vec<_>>()
-                .join("; "),
+            Cause::Forbidden { reasons, .. } => list(reasons),
+            Cause::Asks(asked) => format!("{} It needs approval.", list(&asked.rules)),
             Cause::NoPermit { remedy } => {
                 format!("[default-deny]: No permit policy matched this request. {remedy}")
             }

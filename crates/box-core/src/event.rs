@@ -10,6 +10,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::Reason;
+use crate::approvals::Answers;
 use crate::host::Host;
 use crate::mcp::ToolAction;
 
@@ -73,6 +74,20 @@ impl Action {
 
     pub(crate) fn is_tool(self) -> bool {
         matches!(self, Self::Tool(_))
+    }
+
+    pub(crate) fn is_traffic(self) -> bool {
+        self.family() == Self::NetConnect
+    }
+
+    /// The first of those that are decided together.
+    pub(crate) fn family(self) -> Self {
+        match self {
+            Self::HttpRequest | Self::WebSocketConnect => Self::NetConnect,
+            Self::ShellSpawn => Self::ShellExec,
+            Self::Tool(_) => Self::McpCall,
+            other => other,
+        }
     }
 
     /// Whether it is sent out, and then answered.
@@ -462,6 +477,8 @@ pub struct Request {
     pub(crate) unseen: bool,
     /// Whether its input could not be read, so that no rule is asked.
     pub(crate) unreadable: bool,
+    /// Without these, a question is a denial.
+    pub(crate) answers: Option<Answers>,
 }
 
 #[derive(Clone, Copy)]
@@ -485,6 +502,7 @@ impl Request {
             quiet: false,
             unseen: false,
             unreadable: false,
+            answers: None,
         }
     }
 
@@ -542,6 +560,18 @@ impl Request {
         }
         let subject = format!("{server}/{}", item.map_or(method, |(_, value)| value));
         Self::new(Action::McpCall, subject, input)
+    }
+
+    pub fn action(&self) -> Action {
+        self.action
+    }
+
+    pub fn with_answers(self, answers: Option<&Answers>) -> Self {
+        Self { answers: answers.cloned(), ..self }
+    }
+
+    pub fn answers(&self) -> Option<&Answers> {
+        self.answers.as_ref()
     }
 
     pub fn with_standing(self, standing: Standing) -> Self {

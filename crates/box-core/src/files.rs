@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 
 use crate::config::{Config, Grant, Process, Programs, Right, Role};
-use crate::paths::{Traced, is_runtime, is_system, resolve_existing, spell, within};
+use crate::paths::{Traced, is_runtime, is_system, resolve_existing, spell, too_broad, within};
 use crate::pattern::PathPattern;
 use crate::policy::Policy;
 use crate::protect::{Committed, Protection, Protections};
@@ -26,6 +26,8 @@ pub struct FileRules {
     frozen: Vec<PathBuf>,
     /// The paths that the next run will grant, which must not turn into links.
     granted: Vec<PathBuf>,
+    /// The agent's. What is not granted of it would pass for scratch space, and work saved there would never arrive.
+    workspace: Option<PathBuf>,
     log_reads: bool,
     mediates_reads: bool,
     mediates_listings: bool,
@@ -97,6 +99,8 @@ impl FileRules {
             sees_exits: policy.needs_exit_status(),
             frozen: own_files.chain(links.map(|link| link.path.clone())).collect(),
             granted: named.iter().map(|path| path.real.clone()).collect(),
+            workspace: (*role == Role::Agent && !too_broad(&config.workspace, &view.home))
+                .then(|| config.workspace.clone()),
             deny,
             deny_write: process.deny_write.clone(),
             labels: config.labels.clone(),
@@ -212,6 +216,12 @@ impl FileRules {
             _ if matches(&self.deny) => refused("filesystem.deny", "The path is in `filesystem.deny`."),
             _ if operation.changes() && matches(&self.deny_write) => {
                 refused("filesystem.deny_write", "The path is in `filesystem.deny_write`.")
+            }
+            None if operation.changes() && self.workspace.as_ref().is_some_and(|own| within(path, own)) => {
+                refused(
+                    "read_only",
+                    "This part of the workspace is not granted. To change it, add it to `filesystem.write` in box.toml.",
+                )
             }
             None if labels.is_empty() && !self.is_watched(path) => return None,
             None => Standing::Granted("sandbox"),

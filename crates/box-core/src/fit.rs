@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Config, Process, Role};
+use crate::config::{Config, Process, Programs, Role};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(tag = "state", content = "reason", rename_all = "snake_case")]
@@ -36,7 +36,11 @@ impl Fit {
             own.can_change(path) && old.own_files.iter().all(|file| file.real != path)
         };
         let tightened = [
-            (!grants(own).iter().all(is_kept), "a grant has been taken away"),
+            (
+                !grants(own).iter().all(is_kept)
+                    || (own.programs == Programs::Any && now.programs != Programs::Any),
+                "a grant has been taken away",
+            ),
             (
                 has_new(&now.deny, &own.deny) || has_new(&now.deny_write, &own.deny_write),
                 "`filesystem.deny` or `deny_write` has grown",
@@ -46,6 +50,10 @@ impl Fit {
                     socket.real.exists() && now.sockets.iter().all(|kept| kept.real != socket.real)
                 }),
                 "a socket has been taken away",
+            ),
+            (
+                old.approvals.reviewer.is_some() && new.approvals.reviewer != old.approvals.reviewer,
+                "the reviewer has been replaced or removed",
             ),
             (new.labels.iter().any(|label| !old.labels.contains(label)), "a label is new or edited"),
             (

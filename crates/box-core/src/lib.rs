@@ -4,6 +4,7 @@
 //! [`Actor::decide`], and acts on that same value while it holds the [`Permit`].
 #![forbid(unsafe_code)]
 
+pub mod approvals;
 mod clock;
 pub mod config;
 mod denial;
@@ -28,6 +29,7 @@ pub mod secrecy;
 mod source;
 pub mod text;
 pub mod tracked;
+pub mod url;
 pub mod view;
 pub mod workbench;
 

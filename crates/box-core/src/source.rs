@@ -16,9 +16,34 @@ const MAX_BYTES: u64 = 1 << 20;
 pub struct SourceFile {
     pub path: PathBuf,
     pub text: String,
+    /// If it is several files in one: where each begins, and its path.
+    #[serde(skip)]
+    parts: Vec<(usize, PathBuf)>,
 }
 
 impl SourceFile {
+    pub fn new(path: PathBuf, text: String) -> Self {
+        Self { path, text, parts: Vec::new() }
+    }
+
+    /// A place in the result is given by the file that it is from.
+    pub(crate) fn join<'a>(files: impl Iterator<Item = &'a Self>) -> Self {
+        let mut joined = Self::new(PathBuf::new(), String::new());
+        for file in files {
+            joined.parts.push((joined.text.len(), file.path.clone()));
+            (joined.path, joined.text) = (file.path.clone(), format!("{}{}\n", joined.text, file.text));
+        }
+        joined.text.pop();
+        joined
+    }
+
+    fn part(&self, offset: usize) -> (usize, &Path) {
+        self.parts
+            .iter()
+            .rfind(|(start, _)| *start <= offset)
+            .map_or((0, &self.path), |(start, path)| (*start, path))
+    }
+
     pub fn read(path: &Path) -> Result<Self, LoadError> {
         let fail = |cause: String, fix: &str| LoadError::about(path.display(), cause, fix);
         let unreadable =
@@ -36,13 +61,13 @@ impl SourceFile {
         let text = String::from_utf8(bytes)
             .map_err(|error| fail(format!("it is not UTF-8: {error}"), "save it as UTF-8"))?;
         let text = text.trim_start_matches('\u{feff}').to_owned();
-        Ok(Self { path: path.to_owned(), text })
+        Ok(Self::new(path.into(), text))
     }
 
     /// `file:line:column` of a byte offset.
     pub(crate) fn place(&self, offset: usize) -> String {
         let (line, column, _) = self.locate(offset);
-        format!("{}:{line}:{column}", self.path.display())
+        format!("{}:{line}:{column}", self.part(offset).1.display())
     }
 
     pub(crate) fn error(&self, offset: usize, cause: impl Into<String>, fix: impl Into<String>) -> LoadError {
@@ -57,7 +82,7 @@ impl SourceFile {
         let before = &self.text[..self.text.floor_char_boundary(offset)];
         let start = before.rfind('\n').map_or(0, |newline| newline + 1);
         (
-            before.matches('\n').count() + 1,
+            before[self.part(offset).0..].matches('\n').count() + 1,
             before[start..].chars().count() + 1,
             self.text[start..].lines().next().unwrap_or_default(),
         )

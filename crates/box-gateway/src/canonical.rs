@@ -1,6 +1,6 @@
 //! One reading of a request's host and path, used for the decision, the credential and the wire.
 
-use box_core::HttpRequest;
+use box_core::{HttpRequest, url};
 use hyper::header::{
     CONNECTION, EXPECT, HOST, HeaderName, HeaderValue, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
 };
@@ -54,7 +54,6 @@ impl Target {
 }
 
 /// The other ways in which servers commonly read a request. No rule may be avoided by one of them.
-#[derive(Default)]
 pub(crate) struct Aliases {
     methods: Vec<String>,
     paths: Vec<String>,
@@ -104,18 +103,8 @@ pub(crate) fn rewrite(head: &mut Parts, to: &Destination) -> Result<Aliases, Ref
         head.headers = headers;
     }
 
-    let path = path(head.uri.path()).map_err(Refusal::Malformed)?;
-    let mut aliases = Aliases::default();
-    if path.contains("//") || path.contains("%2F") {
-        let merge = |path: &str| {
-            let segments =
-                path.split_inclusive('/').skip(1).filter(|segment| !matches!(*segment, "/" | "./"));
-            ["/"].into_iter().chain(segments).collect::<String>()
-        };
-        aliases.paths = vec![merge(&path), merge(&path.replace("%2F", "/"))];
-        aliases.paths.dedup();
-        aliases.paths.retain(|alias| *alias != path);
-    }
+    let path = url::canonical(head.uri.path()).map_err(Refusal::Malformed)?;
+    let mut aliases = Aliases { methods: Vec::new(), paths: url::aliases(&path) };
     if path != head.uri.path() || head.uri.authority().is_some() {
         let target = head.uri.query().map_or_else(|| path.clone(), |query| format!("{path}?{query}"));
         head.uri = target.try_into().map_err(|_| Refusal::Malformed("its target is not valid"))?;
@@ -141,76 +130,5 @@ pub(crate) fn remove_hop_by_hop(headers: &mut HeaderMap) {
         listed.filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok()).filter(|name| name != HOST);
     for name in listed.chain(headers.keys().filter(always).cloned()).collect::<Vec<_>>() {
         headers.remove(name);
-    }
-}
-
-/// Decodes unreserved escapes and removes dot segments.
-fn path(written: &str) -> Result<String, &'static str> {
-    let mut pieces = written.strip_prefix('/').ok_or("its path does not start with `/`")?.split('%');
-    let mut decoded = pieces.next().unwrap_or_default().to_owned();
-    for piece in pieces {
-        // Decoding around a malformed escape could make a new one.
-        let escape =
-            piece.split_at_checked(2).filter(|(digits, _)| digits.bytes().all(|b| b.is_ascii_hexdigit()));
-        let (digits, rest) = escape.ok_or("its path has a bad `%` escape")?;
-        match u8::from_str_radix(digits, 16) {
-            Ok(byte) if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) => decoded.push(byte.into()),
-            _ => decoded.extend(["%", &digits.to_ascii_uppercase()]),
-        }
-        decoded.push_str(rest);
-    }
-    if !decoded.split('/').any(|segment| segment == "." || segment.contains("..")) {
-        decoded.insert(0, '/');
-        return Ok(decoded);
-    }
-    let mut segments = Vec::new();
-    for segment in decoded.split('/') {
-        match segment {
-            "." => {}
-            ".." => drop(segments.pop()),
-            segment if climbs(segment) => {
-                return Err("its path has a `..` that only some servers would follow");
-            }
-            segment => segments.push(segment),
-        }
-    }
-    if matches!(decoded.rsplit('/').next(), Some("." | "..")) {
-        segments.push("");
-    }
-    Ok(format!("/{}", segments.join("/")))
-}
-
-/// Whether a segment holds `..` between what some servers take for separators.
-fn climbs(segment: &str) -> bool {
-    let parts =
-        segment.split(['\\', ';']).flat_map(|part| part.split("%2F")).flat_map(|part| part.split("%5C"));
-    parts.into_iter().any(|part| part == "..")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_path_has_one_spelling() {
-        for (written, canonical) in [
-            ("/", Some("/")),
-            ("/api/%63hat.postMessage", Some("/api/chat.postMessage")),
-            ("/a/%2e%2E/b", Some("/b")),
-            ("/a/b/..", Some("/a/")),
-            ("/../../a/./b/", Some("/a/b/")),
-            ("/@scope%2fname", Some("/@scope%2Fname")),
-            ("/%252e", Some("/%252e")),
-            ("/%%32e", None),
-            ("/a%", None),
-            ("/compare/main..next", Some("/compare/main..next")),
-            ("/v1/..%2fadmin", None),
-            ("/v1/..;/admin", None),
-            ("/v1/x\\..\\admin", None),
-            ("*", None),
-        ] {
-            assert_eq!(path(written).ok().as_deref(), canonical, "{written}");
-            assert_eq!(canonical.and_then(|once| path(once).ok()).as_deref(), canonical, "{written} twice");
-        }
     }
 }

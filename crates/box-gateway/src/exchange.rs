@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use box_core::policy::Sizing;
-use box_core::{HttpRequest, Ongoing, Outcome, Permit, Reason, Request, Standing};
+use box_core::{Action, HttpRequest, Ongoing, Outcome, Permit, Reason, Request, Standing};
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, EXPECT, TRANSFER_ENCODING};
 use hyper::http::request::Parts;
@@ -21,7 +21,7 @@ use crate::mcp::Brokered;
 use crate::refusal::Refusal;
 use crate::reply::Reply;
 use crate::upload::Upload;
-use crate::upstream::Route;
+use crate::upstream::{Leave, Route};
 use crate::websocket::{self, WebSocket};
 
 /// A body of unknown size is measured before its verdict, unless it grows past this or pauses.
@@ -169,21 +169,25 @@ impl Client {
             upload.metered.extend(metered.then(|| Ongoing::watch(&gateway.actor, request)));
             upload.ongoing.extend(streams.then(|| Ongoing::watch(&gateway.actor, request)));
         };
+        let (answers, mut readings) = (gateway.actor.answers_for(Action::HttpRequest), Vec::new());
         for alias in aliases.of(described) {
-            let mut request = Request::http(&alias).with_standing(Standing::Granted("alias"));
+            let mut request = Request::http(&alias)
+                .with_standing(Standing::Granted("alias"))
+                .with_answers(answers.as_ref());
             if gateway.actor.counts_only(&mut request, &mut Request::http(&described)) {
                 return Err(Refusal::Malformed(
                     "a history rule would miss it as it is spelled. Send its plain path and method",
                 ));
             }
             watch(&mut request);
-            gateway.actor.verify(request).map_err(Refusal::Request)?;
+            readings.extend(answers.is_some().then(|| request.clone()));
+            gateway.actor.verify_unasked(request).map_err(Refusal::Request)?;
         }
 
         let (mut permits, mut handshake, mut only_websocket) = (Vec::with_capacity(1), None, false);
         if websocket {
             // A forbid on either action stops it, and a permit on either allows it.
-            let mut request = Request::websocket(&described);
+            let mut request = Request::websocket(&described).with_answers(answers.as_ref());
             if matches!(standing, Standing::Undecided) && gateway.actor.would_permit(request.clone()) {
                 only_websocket = !gateway.actor.would_permit(Request::http(&described));
                 standing = Standing::Granted("websocket:connect");
@@ -193,23 +197,31 @@ impl Client {
             watch(&mut request);
             handshake = Some(request);
         }
-        let mut request = Request::http(&described).with_standing(standing);
+        let mut request = Request::http(&described).with_standing(standing).with_answers(answers.as_ref());
         watch(&mut request);
+        // Only once its body has been read is a client seen to give up.
+        if answers.is_some() && !metered && (admission.is_none() || gateway.actor.would_ask(&request)) {
+            upload.hold(MEASURED.0, MEASURED.1, &gateway.scratch).await?;
+        }
+        permits.push(gateway.decide(request, &to).await.map_err(refuse)?);
+        // A question about another reading of it is answered with its own, or not at all.
+        readings.into_iter().try_for_each(|alias| gateway.actor.verify(alias)).map_err(Refusal::Request)?;
+        let admission = match admission {
+            Some(admission) => admission,
+            None => self.admit_asking(&to, answers.as_ref()).await.map_err(Refusal::Connection)?,
+        };
         upload.ongoing.extend(streams.then(|| admission.ongoing()));
-        permits.push(gateway.decide(request).await.map_err(refuse)?);
         if let Some(request) = handshake {
-            match gateway.decide(request).await {
-                Ok(permit) => permits.push(permit),
-                Err(denial) => return Err(fail(permits, Refusal::Request(denial))),
-            }
+            permits.push(gateway.decide(request, &to).await.map_err(Refusal::Request)?);
             websocket::name_in(&mut head.headers);
         } else if chunked && upload.length() == Some(0) {
             head.headers.insert(CONTENT_LENGTH, 0.into());
         }
-        let named = names_host(&admission, &permits);
+        let answers = admission.answers.as_ref().zip(answers).map(|(own, request)| own.carry(&request));
+        let leave = Leave { named: names_host(&admission, &permits), answers };
         let route = Route { to, encrypted, http2: head.version == Version::HTTP_2 };
         let (gateway, credential) = (self.gateway.clone(), selection.attachment());
-        let outbound = Outbound { gateway, head, route, named, websocket, credential };
+        let outbound = Outbound { gateway, head, route, leave, websocket, credential };
         Ok(Exchange { client: self, outbound, brokered, only_websocket, permits })
     }
 }
@@ -226,13 +238,12 @@ fn fail(permits: Vec<Permit>, refusal: Refusal) -> Refusal {
 
 impl Exchange {
     async fn forward(self, upload: &mut Upload) -> Answer {
-        let Self { client, mut outbound, permits, mut brokered, only_websocket } = self;
+        let Self { client, mut outbound, mut permits, mut brokered, only_websocket } = self;
         if brokered.is_some() {
-            match Box::pin(Brokered::applies(&outbound, upload)).await {
-                Ok(applies) => brokered = brokered.filter(|_| applies),
-                Err(refusal) => return Err(fail(permits, refusal)),
-            }
+            let applies = Box::pin(Brokered::applies(&outbound, upload)).await?;
+            brokered = brokered.filter(|_| applies);
         }
+        permits.iter_mut().for_each(|permit| permit.set_begun(true));
         let ongoing = if outbound.websocket { upload.ongoing.clone() } else { Vec::new() };
         let asked = match &brokered {
             Some(brokered) => Box::pin(brokered.ask(&mut outbound, upload)).await,

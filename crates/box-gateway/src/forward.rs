@@ -12,7 +12,7 @@ use crate::credentials::{Attachment, Prepared};
 use crate::refusal::Refusal;
 use crate::reply::{self, Reply};
 use crate::upload::{Ending, MAX_IN_MEMORY, Upload};
-use crate::upstream::{DialError, Lease, Route};
+use crate::upstream::{DialError, Lease, Leave, Route};
 
 /// A body up to this size that comes without a pause is held, so that it can be sent again.
 const REPEATABLE: (u64, Duration) = (64 << 10, Duration::from_millis(20));
@@ -24,8 +24,7 @@ pub(crate) struct Outbound {
     pub gateway: Arc<Gateway>,
     pub head: Parts,
     pub route: Route,
-    /// Whether a permit names the very host.
-    pub named: bool,
+    pub leave: Leave,
     pub websocket: bool,
     pub credential: Option<Attachment>,
 }
@@ -77,7 +76,7 @@ impl Outbound {
     async fn send(&self, secret: Option<&Prepared<'_>>, upload: &mut Upload) -> Result<Answered, Unanswered> {
         let (mut tries, mut sent) = (0, false);
         loop {
-            let leased = self.gateway.lease(&self.route, self.named, self.websocket).await;
+            let leased = self.gateway.lease(&self.route, &self.leave, self.websocket).await;
             let mut lease = leased.map_err(|refusal| Unanswered { refusal, sent })?;
             if lease.is_forwarded() && self.head.method == Method::TRACE {
                 return Err(Refusal::Malformed("TRACE would echo the upstream proxy's login").into());

@@ -16,12 +16,14 @@ mod mcp;
 mod publish;
 mod refusal;
 mod reply;
+mod reviewer;
 mod stream;
 mod tunnel;
 mod upload;
 mod upstream;
 mod websocket;
 
+use std::collections::HashMap;
 use std::io;
 use std::net::{SocketAddr, SocketAddrV4};
 use std::path::PathBuf;
@@ -29,9 +31,11 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use box_core::approvals::Context;
 use box_core::config::{Caller, Remote};
 use box_core::mcp::Broker;
-use box_core::{Actor, Denial, Permit, Request, Unwritten};
+use box_core::{Action, Actor, Denial, Permit, Request, Unwritten};
+use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -39,8 +43,9 @@ use tokio::task::JoinSet;
 pub use self::client::anchors::Anchors;
 use self::client::authority::Authority;
 pub use self::credentials::{Credentials, Secrets};
-use self::directory::Directory;
+use self::directory::{Destination, Directory};
 pub use self::publish::{InnerSocket, Publisher};
+pub use self::reviewer::reviewer;
 use self::upstream::{Pool, Proxies, Trust};
 
 /// Further connections of one sandbox wait until one of these ends.
@@ -67,6 +72,8 @@ pub struct Gateway {
     trust: Trust,
     proxies: Proxies,
     pool: Pool,
+    /// The program that has last connected to each destination, while that could be asked about.
+    diallers: Mutex<HashMap<Destination, Option<String>>>,
     /// One for each connection to a server.
     slots: Arc<Semaphore>,
     /// Where large bodies are held, in files that have no name.
@@ -91,6 +98,7 @@ impl Gateway {
             trust: Trust::new(caller),
             proxies: Proxies::new(caller),
             pool: Pool::default(),
+            diallers: Mutex::default(),
             slots: Semaphore::new(MAX_UPSTREAM).into(),
             scratch,
         }))
@@ -106,19 +114,40 @@ impl Gateway {
     }
 
     /// The address in the sandbox at which a connection meant for `destination` is taken.
-    pub fn steer(&self, destination: SocketAddr) -> SocketAddrV4 {
-        self.directory.steer(destination)
+    pub fn steer(&self, destination: SocketAddr, program: &dyn Fn() -> Option<String>) -> SocketAddrV4 {
+        let steered = self.directory.steer(destination);
+        if self.actor.policy().may_ask(Action::NetConnect) {
+            let mut diallers = self.diallers.lock();
+            if diallers.len() == MAX_CONNECTIONS {
+                diallers.clear();
+            }
+            diallers.extend(self.directory.destination((*steered.ip()).into()).map(|to| (to, program())));
+        }
+        steered
     }
 
-    /// A decision that has to wait for another request must not hold up the thread that serves that one.
-    async fn decide(&self, mut request: Request) -> Result<Permit, Denial> {
-        if self.actor.may_wait(&mut request) {
-            let actor = self.actor.clone();
-            return tokio::task::spawn_blocking(move || actor.decide(request))
-                .await
-                .expect("the runtime lives as long as the process");
+    /// A decision that has to wait, for another request or for an answer, must not hold up the thread that serves
+    /// the others. Until [`Permit::set_begun`], its permit counts as unused.
+    async fn decide(&self, mut request: Request, to: &Destination) -> Result<Permit, Denial> {
+        let unused = |mut permit: Permit| {
+            permit.set_begun(false);
+            permit
+        };
+        if !self.actor.may_wait(&mut request) {
+            let again = request.answers().is_some().then(|| request.clone());
+            request = match (self.actor.decide_batched(request), again) {
+                (Err(denial), Some(again)) if denial.is_question() => again,
+                (decided, _) => return written(decided?).await.map(unused),
+            };
         }
-        written(self.actor.decide_batched(request)?).await
+        let (actor, program) = (self.actor.clone(), self.diallers.lock().get(to).cloned().flatten());
+        // It goes with this future, which goes with the client.
+        let client = Arc::new(());
+        let waiting = Arc::downgrade(&client);
+        let context = move || Context { program: program.clone(), arguments: None };
+        let decide =
+            move || actor.decide_asking(request, context, &|| waiting.strong_count() > 0).map(unused);
+        tokio::task::spawn_blocking(decide).await.expect("the runtime lives as long as the process")
     }
 
     /// Serves the two sockets in the sandbox's network until the future is dropped.

@@ -15,7 +15,7 @@ use crate::client::sniff::{RequestFinder, is_web_server};
 use crate::client::{Admission, Client};
 use crate::refusal::Refusal;
 use crate::stream::Stream;
-use crate::upstream::{Dialled, Wanted};
+use crate::upstream::{Dialled, Leave, Wanted};
 
 pub(crate) struct Tunnel {
     server: Dialled,
@@ -45,7 +45,7 @@ impl Tunnel {
     fn condition(client: &Client, admission: &Admission, passthrough: bool) -> Request {
         let (actor, to) = (&client.gateway.actor, &admission.to);
         let kind = if passthrough { "A passthrough host" } else { "A protocol other than HTTP" };
-        let mut unseen = Request::unseen_http(&to.host, to.port);
+        let mut unseen = Request::unseen_http(&to.host, to.port).with_answers(admission.answers.as_ref());
         let place = to.host.with_port(to.port);
         if !client.name_agrees {
             let why = "request authority rejected: the name looked up and the TLS server name must agree.";
@@ -89,10 +89,14 @@ impl Tunnel {
 
     /// `protocol` is what the client has agreed to in its TLS handshake.
     pub async fn open(client: &Client, passthrough: bool, protocol: Option<&[u8]>) -> Result<Self, Refusal> {
-        let admission = client.admit_request(&client.to)?;
+        let admission = client
+            .admit(&client.to)
+            .and_then(|own| own.check().map(|()| own))
+            .map_err(Refusal::Connection)?;
         let condition = Self::authorise(client, &admission, passthrough).map_err(Refusal::Connection)?;
         let wanted = if client.encrypted { Wanted::Tls(protocol.map(<[u8]>::to_vec)) } else { Wanted::Bytes };
-        let server = client.gateway.dial(&admission.to, &wanted, admission.names_host).await?;
+        let leave = Leave { named: admission.names_host, answers: admission.answers.clone() };
+        let server = client.gateway.dial(&admission.to, &wanted, &leave).await?;
         let why =
             "The connection began as another protocol and then carried HTTP, which no rule would have seen.";
         Ok(Self {

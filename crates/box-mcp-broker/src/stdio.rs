@@ -4,6 +4,7 @@ use std::io::{self, Read, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel, sync_channel};
+use std::thread::Scope;
 use std::time::Duration;
 
 use box_core::mcp::{Conversation, Handled, Onward};
@@ -67,6 +68,14 @@ struct Waiting {
     unlisted: bool,
 }
 
+impl Waiting {
+    fn frame(&self) -> Frame<'_> {
+        let mut frame = Frame::parse(&self.line, true);
+        self.refused.iter().for_each(|&index| frame.entries[index].message = Err(Unreadable::IdInUse));
+        frame
+    }
+}
+
 /// Relays until the server closes its output.
 ///
 /// Each pair is what that side writes and what it reads. A write to the server must fail rather than wait
@@ -90,7 +99,7 @@ pub fn relay<'a>(
             *relay.server.0.lock() = None;
         });
         if requests.and(thread().spawn_scoped(scope, move || relay.watch(&ended, dismiss))).is_ok() {
-            let _ = relay.read_server(from_server);
+            let _ = relay.read_server(from_server, scope);
         }
         drop(alive);
         hang_up();
@@ -129,8 +138,9 @@ impl Relay<'_> {
     fn read_client(&self, output: impl Read) -> io::Result<()> {
         let (queue, waiting) = sync_channel::<Waiting>(MAX_WAITING);
         std::thread::scope(|scope| {
-            thread()
-                .spawn_scoped(scope, || waiting.into_iter().try_for_each(|frame| self.take_turn(frame)))?;
+            thread().spawn_scoped(scope, || {
+                waiting.into_iter().try_for_each(|frame| self.take_turn(frame, scope))
+            })?;
             let (mut lines, queue) = (Lines::new(output), queue);
             while let Some(line) = lines.next()? {
                 let (line, mut frame) = match line {
@@ -142,7 +152,7 @@ impl Relay<'_> {
                 let behind =
                     || self.unlisted.load(SeqCst) > 0 && frame.calls().any(|(_, call)| call.item.is_some());
                 let unlisted = behind() || self.session.needs_listing(&frame);
-                if unlisted || self.session.may_wait(&frame) {
+                if unlisted || self.session.may_wait(&frame) || self.session.would_ask(&frame) {
                     self.unlisted.fetch_add(unlisted.into(), SeqCst);
                     queue
                         .send(Waiting { line: line.into(), refused, unlisted })
@@ -155,15 +165,17 @@ impl Relay<'_> {
         })
     }
 
-    fn take_turn(&self, Waiting { line, refused, unlisted }: Waiting) -> io::Result<()> {
-        let mut frame = Frame::parse(&line, true);
-        refused.into_iter().for_each(|index| frame.entries[index].message = Err(Unreadable::IdInUse));
+    fn take_turn<'s>(&'s self, waiting: Waiting, scope: &'s Scope<'s, '_>) -> io::Result<()> {
+        let (frame, unlisted) = (waiting.frame(), waiting.unlisted);
         while let Some(question) = self.session.next_question(&frame) {
             if self.server.say(question).is_ok() {
                 self.session.await_listing();
             }
         }
-        let sent = self.to_server(&line, self.session.decide(&frame));
+        let asks = self.session.would_ask(&frame);
+        let decide = move || self.to_server(&waiting.line, self.session.decide(&waiting.frame()));
+        // Only the call that is asked about waits for the answer.
+        let sent = if asks { thread().spawn_scoped(scope, decide).map(drop) } else { decide() };
         self.unlisted.fetch_sub(unlisted.into(), SeqCst);
         sent
     }
@@ -180,7 +192,14 @@ impl Relay<'_> {
         Ok(())
     }
 
-    fn read_server(&self, output: impl Read) -> io::Result<()> {
+    fn to_client(&self, line: &[u8], frame: &Frame) -> io::Result<()> {
+        let Handled { onward, back, .. } = self.session.hear(frame);
+        // A server that has stopped reading may still have replies on their way.
+        let _ = back.map(|answer| self.server.say(answer));
+        self.client.forward(line, onward)
+    }
+
+    fn read_server<'s>(&'s self, output: impl Read, scope: &'s Scope<'s, '_>) -> io::Result<()> {
         let mut lines = Lines::new(output);
         while let Some(line) = lines.next()? {
             let Line::Whole(line) = line else {
@@ -200,10 +219,12 @@ impl Relay<'_> {
                 self.end_all("sent a message that is not valid JSON");
                 continue;
             }
-            let Handled { onward, back, .. } = self.session.hear(&frame);
-            // A server that has stopped reading may still have replies on their way.
-            let _ = back.map(|answer| self.server.say(answer));
-            self.client.forward(line, onward)?;
+            if self.session.may_ask_client(&frame) {
+                let line = line.to_vec();
+                thread().spawn_scoped(scope, move || self.to_client(&line, &Frame::parse(&line, true)))?;
+            } else {
+                self.to_client(line, &frame)?;
+            }
         }
         Ok(())
     }

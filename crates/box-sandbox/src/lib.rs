@@ -20,4 +20,4 @@ pub use error::SetupError;
 pub use mediator::{Fixtures, Steer};
 pub use protocol::{Anchors, Control, Program, Report};
 pub use sandbox::{Endpoints, Sandbox, Setup, Starting};
-pub use sys::terminal::copy_window_size;
+pub use sys::terminal::{copy_window_size, window_size};

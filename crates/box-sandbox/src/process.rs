@@ -104,8 +104,10 @@ pub fn spawn_daemon<T>(
     }
     // A thread that panics may have been about to deny or to record, so everything ends with it.
     std::panic::set_hook(Box::new(|panic| {
-        eprintln!("{panic}");
-        sys::process::exit(1);
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{panic}\n").as_bytes());
+        if !box_core::history::catches_panic() {
+            sys::process::exit(1);
+        }
     }));
     main(state);
     sys::process::exit(0)

@@ -44,7 +44,7 @@ fn with_echo_server(config: &str, policy: &str) -> Project {
 }
 
 /// `programs/tool_server.py` as `[mcp.my-tools]`, with these tools. `config` starts inside that table.
-fn with_tools(tools: Value, config: &str, policy: &str) -> Project {
+pub fn with_tools(tools: Value, config: &str, policy: &str) -> Project {
     let table = "[mcp.my-tools]\ntype = \"stdio\"\ncommand = [\"python3\", \"tools.py\"]\nworkspace = \"~/server\"\n\
                  filesystem = { read = [\"~/server\"], write = [\"~/server\"] }\n";
     let project = Project::new(&format!("{table}{config}"), &format!("{PERMIT_CALLS}{policy}"));
@@ -54,12 +54,12 @@ fn with_tools(tools: Value, config: &str, policy: &str) -> Project {
 }
 
 /// Definitions with no arguments.
-fn plain(names: &[&str]) -> Value {
+pub fn plain(names: &[&str]) -> Value {
     names.iter().map(|name| json!({"name": name, "inputSchema": {"type": "object"}})).collect()
 }
 
 /// A call's result as JSON text, or its error's message.
-fn use_tool(session: &mut Running, name: &str, arguments: Value) -> String {
+pub fn use_tool(session: &mut Running, name: &str, arguments: Value) -> String {
     outcome(&call(session, "tools/call", json!({"name": name, "arguments": arguments})))
 }
 
@@ -67,7 +67,7 @@ fn outcome(reply: &Value) -> String {
     reply["error"]["message"].as_str().map_or_else(|| reply["result"].to_string(), String::from)
 }
 
-fn next(session: &mut Running) -> Value {
+pub fn next(session: &mut Running) -> Value {
     serde_json::from_str(&session.line()).unwrap()
 }
 
@@ -78,7 +78,7 @@ fn forbid_call(condition: &str) -> String {
     )
 }
 
-fn wrap(project: &Project, name: &str) -> Running {
+pub fn wrap(project: &Project, name: &str) -> Running {
     project.start(&["mcp", "wrap", name, "--config", "box.toml"])
 }
 
@@ -87,7 +87,7 @@ fn exchange(session: &mut Running, line: &str) -> Value {
     next(session)
 }
 
-fn call(session: &mut Running, method: &str, params: Value) -> Value {
+pub fn call(session: &mut Running, method: &str, params: Value) -> Value {
     exchange(session, &json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).to_string())
 }
 
@@ -261,7 +261,8 @@ fn a_budget_holds_and_a_call_that_waits_for_it_blocks_nothing() {
     let held = exchange(session, r#"{"id":7,"method":"tools/call","params":{"name":"a","run":"hold"}}"#);
     assert_eq!(held["method"], "notifications/progress");
     session.send(r#"{"id":8,"method":"tools/call","params":{"name":"b"}}"#);
-    assert_eq!(call(session, "ping", json!({}))["id"], 1);
+    let reply = call(session, "ping", json!({}));
+    assert_eq!(reply["id"], 1, "{reply}");
     let cancellation = r#"{"method":"notifications/cancelled","params":{"requestId":7,"run":"silence"}}"#;
     assert_eq!(exchange(session, cancellation)["id"], 8);
     assert_has(

@@ -101,3 +101,46 @@ fn retry_after_is_given_when_waiting_helps_and_is_enough() {
     let seconds: u32 = project.sh(&wait("")).succeeds()["403 ".len()..].trim().parse().unwrap();
     assert!((540..=598).contains(&seconds), "{seconds}");
 }
+
+#[test]
+fn a_held_post_that_is_given_up_uses_no_budget() {
+    let ((api, released), project) = (holding(), Project::new(NETWORK, THREE_POSTS).with_mocks());
+    let script = format!("for _ in 1 2 3; do {} & done; wait", post(&api, "?hold,fail"));
+    let failing = project.start_exec(&["bash", "-c", &script]);
+    eventually("three are in flight", || api.seen().len() == 3);
+    let shell = &mut shell(&project);
+    ask(shell, &format!("for _ in 1 2 3; do timeout 1 {} & done; wait", post(&api, "")));
+    released.store(true, SeqCst);
+    failing.finish().succeeds();
+    let statuses = ask(shell, &format!("for _ in 1 2 3 4; do {}; done", post(&api, "")));
+    assert_eq!((statuses.matches("200").count(), api.seen().len()), (3, 6), "{statuses}");
+}
+
+#[test]
+fn a_budget_that_is_added_counts_the_posts_in_flight() {
+    let ((api, released), project) = (holding(), Project::new(NETWORK, "").with_mocks());
+    let script = format!("for _ in 1 2 3; do {} & done; wait", post(&api, "?hold"));
+    let first = project.start_exec(&["bash", "-c", &script]);
+    eventually("three are in flight", || api.seen().len() == 3);
+    project.configure(NETWORK, THREE_POSTS);
+    eventually("it is reloaded", || !project.verdicts("policy:reload").is_empty());
+    project.sh(&format!("timeout 1 {}", post(&api, ""))).exits(124);
+    released.store(true, SeqCst);
+    assert_eq!(first.finish().succeeds().matches("200").count(), 3);
+    assert_has(&project.sh(&post(&api, "")).succeeds(), "403");
+    assert_eq!(api.seen().len(), 3);
+}
+
+#[test]
+fn a_rule_about_failures_holds_no_request_back() {
+    let failed =
+        "when temporal { formerly within 1h Box::Action::\"http:request\"::response{ output.status: 500 } }";
+    let (api, released) = holding();
+    let project = Project::new(NETWORK, &forbid("stop", "http:request", failed)).with_mocks();
+    let slow = project.start_exec(&["bash", "-c", &post(&api, "?hold")]);
+    eventually("one is in flight", || api.seen().len() == 1);
+    assert_has(&project.sh(&post(&api, "?fail")).succeeds(), "500");
+    assert_has(&project.sh(&post(&api, "")).succeeds(), "403");
+    released.store(true, SeqCst);
+    slow.finish().succeeds();
+}

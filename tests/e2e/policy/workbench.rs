@@ -19,6 +19,7 @@ fn check_reports_errors_and_rules_that_mislead() {
         "The policy is valid: 3 rules, 0 warnings.\n"
     );
     let on = |action, clauses: &str| forbid("a", action, clauses);
+    project.outside("ln -s public.txt link").succeeds();
     let home = project.home.display();
     let wide = forbid("wide", "fs:write", "when { context.input.path like \"/data/*\" }");
     for (policy, status, part) in [
@@ -38,6 +39,24 @@ fn check_reports_errors_and_rules_that_mislead() {
             "policy.dw:2:156: the `*`",
         ),
         (on("net:connect", "when { context.input.host == \"*.a.example\" }"), 0, "compare with `like`"),
+        (
+            format!(
+                "forbid (principal, action, resource) when {{ context.input has path && context.input.path like \"{home}/a/*\" }};"
+            ),
+            1,
+            "write \"~/a/*\"",
+        ),
+        (
+            on(
+                "fs:write",
+                "when temporal { formerly within 1h Box::Action::\"fs:read\"::response{ input.path: \"~/project/link\" } }",
+            ),
+            1,
+            "leads through a link",
+        ),
+        (on("http:request", "when { context.input.path == \"/a?b\" }"), 1, "has no query"),
+        (on("fs:read", "when { context.input.source == \"git\" }"), 1, "no sandbox is called that"),
+        (format!("@ask {}", on("fs:read", "").replace("forbid", "permit")), 1, "only a forbid can ask"),
         (
             on("net:connect", "when { context.input.host == \"a\" && context.input.host == \"b\" }"),
             0,
@@ -288,6 +307,7 @@ fn what_is_learned_permits_the_same_work_and_little_more() {
         "like \"~/project/out/*\"",
         "like \"/v1/items/*\"",
         "subcommand == \"version\"",
+        "source == \"agent\"",
         "Left denied by `no_id`",
     ] {
         assert_has(&learned, part);
@@ -309,4 +329,32 @@ fn what_is_learned_permits_the_same_work_and_little_more() {
     project.sh(&format!("curl -s {}", api.url("other.test"))).succeeds();
     project.write("policy.dw", project.read("policy.dw") + &*command(&project, "policy learn").succeeds());
     assert_eq!(project.sh(&format!("curl -s {}", api.url("other.test"))).succeeds(), "ok\n");
+}
+
+#[test]
+fn eval_reads_a_url_as_the_gateway_does() {
+    let rules = forbid("admin", "http:request", "when { context.input.path like \"/admin/*\" }")
+        + "@ask "
+        + &*forbid("post", "http:request", "when { context.input.method == \"POST\" }");
+    let project = Project::new(NETWORK, &rules);
+    for (words, verdict) in [
+        ("a/b", "permit"),
+        ("a/../admin/b", "deny"),
+        ("%61dmin/b", "deny"),
+        ("/admin/b", "deny"),
+        ("a/b method=POST", "ask"),
+    ] {
+        let ran = command(&project, &format!("policy eval --json http:request url=https://api.test/{words}"));
+        assert_eq!(serde_json::from_str::<Value>(&ran.stdout).unwrap()["verdict"], verdict, "{words}");
+    }
+}
+
+#[test]
+fn replay_does_not_count_what_a_reset_has_forgotten() {
+    let (api, project) = (Mock::ok(), labelled(THREE_POSTS));
+    let posts = || project.sh(&format!("for _ in 1 2 3; do {}; done", post(&api, ""))).succeeds();
+    posts();
+    command(&project, "history reset --yes").succeeds();
+    assert_eq!(posts().matches("200").count(), 3);
+    assert_eq!(command(&project, "policy replay").succeeds(), "");
 }

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
+from typing import Any
 
 ANSWERS = {
     "roots/list": {"roots": []},
@@ -39,7 +40,7 @@ def over_http():
 
 
 send = over_http() if sys.argv[1].startswith("http") else over_stdio()
-client = {"protocolVersion": "2025-11-25", "clientInfo": {"name": "test", "version": "1"}}
+client: dict[str, Any] = {"protocolVersion": "2025-11-25", "clientInfo": {"name": "test", "version": "1"}}
 steps = [["initialize", {**client, "capabilities": {"sampling": {}, "elicitation": {}}}], *json.load(open("steps.json"))]
 for number, (method, params) in enumerate(steps):
     for line in send({"jsonrpc": "2.0", "id": f"step-{number}", "method": method, "params": params}):

@@ -7,6 +7,7 @@ import json
 import pathlib
 import tarfile
 import zipfile
+from typing import Any
 
 
 def serve(url, content):
@@ -34,7 +35,7 @@ def zipped(files):
     return packed.getvalue()
 
 
-manifest = {"name": "@scope/demo", "version": "1.0.0"}
+manifest: dict[str, Any] = {"name": "@scope/demo", "version": "1.0.0"}
 url = "registry.npmjs.org/@scope/demo/-/demo-1.0.0.tgz"
 tarball = serve(url, tar({"package/package.json": json.dumps(manifest), "package/index.js": "console.log('demo')"}))
 dist = {"tarball": f"https://{url}", "integrity": "sha512-" + base64.b64encode(hashlib.sha512(tarball).digest()).decode()}

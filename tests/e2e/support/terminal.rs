@@ -14,6 +14,7 @@ use super::{PATIENCE, Project, Running};
 pub struct Terminal {
     master: File,
     unread: String,
+    display: vt100::Parser,
     _shell: Running,
 }
 
@@ -33,8 +34,12 @@ impl Terminal {
             .env("PS1", "ready> ")
             .env("TERM", "xterm");
         shell.stdin(slave.try_clone().unwrap()).stdout(slave.try_clone().unwrap()).stderr(slave);
-        let mut terminal =
-            Self { master: master.into(), unread: String::new(), _shell: Running::with_streams(&mut shell) };
+        let mut terminal = Self {
+            master: master.into(),
+            unread: String::new(),
+            display: vt100::Parser::new(24.try_into().unwrap(), 80.try_into().unwrap(), 0),
+            _shell: Running::with_streams(&mut shell),
+        };
         terminal.expect("ready> ");
         terminal
     }
@@ -57,13 +62,33 @@ impl Terminal {
                 self.unread = after.to_owned();
                 return before.to_owned();
             }
-            let mut ready = [PollFd::new(self.master.as_fd(), PollFlags::POLLIN)];
-            let arrived = poll(&mut ready, PollTimeout::try_from(PATIENCE).unwrap()).unwrap();
-            assert!(arrived > 0, "expected {text:?} after {:?}", self.unread);
-            let mut chunk = [0; 4096];
-            let length = self.master.read(&mut chunk).unwrap();
-            self.unread.push_str(&String::from_utf8_lossy(&chunk[..length]));
+            self.read(text);
         }
+    }
+
+    /// Returns what a person would see, once that has `text`.
+    #[track_caller]
+    pub fn await_screen(&mut self, text: &str) -> String {
+        while !self.display.screen().contents().contains(text) {
+            self.read(text);
+        }
+        self.display.screen().contents()
+    }
+
+    #[track_caller]
+    fn read(&mut self, wanted: &str) {
+        let mut ready = [PollFd::new(self.master.as_fd(), PollFlags::POLLIN)];
+        let arrived = poll(&mut ready, PollTimeout::try_from(PATIENCE).unwrap()).unwrap();
+        assert!(
+            arrived > 0,
+            "expected {wanted:?} on\n{}\nafter {:?}",
+            self.display.screen().contents(),
+            self.unread
+        );
+        let mut chunk = [0; 4096];
+        let length = self.master.read(&mut chunk).unwrap();
+        self.display.process(&chunk[..length]);
+        self.unread.push_str(&String::from_utf8_lossy(&chunk[..length]));
     }
 
     pub fn resize(&self, rows: u16, columns: u16) {

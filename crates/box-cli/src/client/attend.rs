@@ -13,6 +13,8 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::getpgrp;
 
 use super::terminal::Terminal;
+use crate::approve::{Asking, TICK_MS};
+use crate::box_dir::BoxDir;
 use crate::error::{During, Error, say};
 use crate::protocol::{Event, Start};
 
@@ -33,15 +35,20 @@ struct Attendant<'a> {
     terminal: Option<Terminal>,
     /// While the run is paused: the terminal, which is the person's again.
     paused: Option<Option<Terminal>>,
+    box_dir: Option<&'a BoxDir>,
+    /// While the run has questions.
+    asking: Option<Asking>,
 }
 
-pub fn attend(channel: &Channel, start: &Start) -> Result<Ending, Error> {
+/// Only a client outside every sandbox has a `box_dir`, and so can answer questions.
+pub fn attend(channel: &Channel, start: &Start, box_dir: Option<&BoxDir>) -> Result<Ending, Error> {
     let forwarded: SigSet = TO_GROUP.into_iter().chain(TO_WORKLOAD).collect();
     let signals =
         SignalFd::with_flags(&forwarded, SfdFlags::SFD_CLOEXEC).during("cannot watch for signals")?;
     let before =
         forwarded.thread_swap_mask(nix::sys::signal::SigmaskHow::SIG_BLOCK).during("cannot block signals")?;
-    let ending = Attendant { channel, terminal: None, paused: None }.run(start, &signals);
+    let ending =
+        Attendant { channel, terminal: None, paused: None, box_dir, asking: None }.run(start, &signals);
     // An alias may go on to run another program, which must not inherit the mask.
     if matches!(ending, Ok(Ending::NotATable)) {
         before.thread_set_mask().during("cannot unblock signals")?;
@@ -56,7 +63,8 @@ impl Attendant<'_> {
                 [self.channel.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN)).to_vec();
             sources.extend(self.terminal.iter().flat_map(Terminal::sources));
             let waiting = self.terminal.as_ref().is_some_and(Terminal::awaits_foreground);
-            match poll(&mut sources, if waiting { FOREGROUND_POLL_MS.into() } else { PollTimeout::NONE }) {
+            let patience = self.asking.as_ref().map(|_| TICK_MS).or(waiting.then_some(FOREGROUND_POLL_MS));
+            match poll(&mut sources, patience.map_or(PollTimeout::NONE, Into::into)) {
                 Err(Errno::EINTR) => continue,
                 polled => polled.during("cannot wait for the run")?,
             };
@@ -64,6 +72,7 @@ impl Attendant<'_> {
             if let Some(terminal) = &mut self.terminal {
                 terminal.relay(ready.get(3) == Some(&true));
             }
+            self.tend_questions();
             if ready[1]
                 && let Ok(Some(signal)) = signals.read_signal()
             {
@@ -83,6 +92,10 @@ impl Attendant<'_> {
             };
             match event {
                 Event::Accepted | Event::Answer(_) => {}
+                Event::Asked(run) if self.asking.is_none() => {
+                    self.asking = self.box_dir.map(|own| Asking::new(own.clone(), Some(run)))
+                }
+                Event::Asked(_) => {}
                 Event::Refitted(fit) => self.refit(fit, start),
                 Event::Remark(text) => self.remark(&text, start),
                 Event::Notice(_) if start.quiet => {}
@@ -100,6 +113,14 @@ impl Attendant<'_> {
                 Event::NotATable => return Ok(Ending::NotATable),
             }
         }
+    }
+
+    fn tend_questions(&mut self) {
+        let Some((asking, terminal)) = self.asking.as_mut().zip(self.terminal.as_mut()) else { return };
+        // If the supervisor has gone, the next read says so.
+        let tended = asking.tend(&std::mem::take(&mut terminal.answer));
+        self.asking.take_if(|asking| tended.is_err() || asking.prompt.is_none());
+        terminal.present(self.asking.as_ref().and_then(|asking| asking.prompt.as_ref()));
     }
 
     /// A screen that the workload is drawing on is left alone. `box status` says the same.
@@ -132,8 +153,8 @@ impl Attendant<'_> {
         let _ = self.channel.send(&control, &[]);
     }
 
-    fn forward(&self, signal: Signal) {
-        if let (SIGWINCH, Some(terminal)) = (signal, &self.terminal) {
+    fn forward(&mut self, signal: Signal) {
+        if let (SIGWINCH, Some(terminal)) = (signal, &mut self.terminal) {
             // The inner terminal signals its own foreground job.
             terminal.resize();
             if terminal.is_wanted() {

@@ -55,7 +55,7 @@ fn ask(job: Job) -> Result<Ending, Error> {
     let (channel, start) = (connect()?, super::start(job, true));
     // A refusal may arrive, and the connection close, before this is sent.
     let _ = super::send_with_streams(&channel, &start);
-    attend(&channel, &start)
+    attend(&channel, &start, None)
 }
 
 pub fn run(job: Job) -> Result<u8, Error> {

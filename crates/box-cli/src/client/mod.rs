@@ -1,5 +1,6 @@
 //! The client's side of a run: it lends its streams, passes signals on and returns the status.
 
+mod aside;
 mod attend;
 pub mod inside;
 mod terminal;
@@ -14,6 +15,7 @@ use box_sandbox::process::Inheritance;
 use serde::de::DeserializeOwned;
 
 use self::attend::{Ending, attend};
+pub use self::terminal::window_size;
 use crate::box_dir::{BoxDir, RunDir};
 use crate::error::{During, Error};
 use crate::protocol::{Errand, Event, Job, Opening, Start, VERSION};
@@ -35,7 +37,7 @@ pub fn run(box_dir: &BoxDir, opening: Opening, start: Start) -> Result<u8, Error
         let _ = channel.send(&VERSION, &[]).and_then(|()| send_with_streams(&channel, &errand));
         match channel.receive() {
             Ok(Some((Event::Accepted, _))) => {
-                return match attend(&channel, &start)? {
+                return match attend(&channel, &start, Some(box_dir))? {
                     Ending::Exited(status) => Ok(status),
                     Ending::NotATable | Ending::Disconnected => Err(gone()),
                 };
@@ -91,9 +93,10 @@ fn answer<T: DeserializeOwned>(channel: &Channel) -> Result<Option<T>, Error> {
 }
 
 pub fn start(job: Job, quiet: bool) -> Start {
-    let foreground =
-        !matches!(job, Job::Server(_) | Job::AdHocServer | Job::Schema(_)) && terminal::is_interactive();
-    Start { job, inheritance: Inheritance::current(), foreground, quiet }
+    let has_terminal = !matches!(job, Job::Server(_) | Job::AdHocServer | Job::Schema(_));
+    let (foreground, attended) =
+        (has_terminal && terminal::is_interactive(), has_terminal && terminal::is_attended());
+    Start { job, inheritance: Inheritance::current(), foreground, attended, quiet }
 }
 
 fn send_with_streams(channel: &Channel, message: &impl serde::Serialize) -> io::Result<()> {

@@ -141,14 +141,10 @@ struct Files {
 
 impl Files {
     fn open(target: &Path, caller: &Caller) -> Result<Self, Error> {
-        let sources = if target.symlink_metadata().is_ok() {
-            Sources::read(target, caller)?
-        } else {
-            Sources::default()
-        };
-        let mut trusted = crate::trust::require(&sources, caller).is_ok();
+        let sources = crate::trust::read(target.symlink_metadata().is_ok().then_some(target), false, caller)?;
+        let mut trusted = !sources.untrusted;
         let directory = box_core::paths::resolve_existing(target.parent().unwrap_or(target));
-        let new = |path: PathBuf| SourceFile { path, text: String::new() };
+        let new = |path: PathBuf| SourceFile::new(path, String::new());
         let mut config =
             sources.config.unwrap_or_else(|| new(directory.join(target.file_name().unwrap_or_default())));
         let policy = match sources.policy {
@@ -164,7 +160,7 @@ impl Files {
     }
 
     fn sources(&self) -> Sources {
-        Sources { config: Some(self.config.clone()), policy: Some(self.policy.clone()) }
+        Sources { config: Some(self.config.clone()), policy: Some(self.policy.clone()), ..Sources::default() }
     }
 
     fn load(&self, caller: &Caller) -> Result<(), LoadError> {

@@ -20,6 +20,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use box_core::EventLog;
+use box_core::approvals::{self, Asker};
 use box_core::config::Config;
 use box_core::policy::thread;
 use box_core::records::{Records, files};
@@ -66,7 +67,8 @@ pub fn spawn(box_dir: BoxDir, run_dir: RunDir, listener: UnixListener) -> Result
         log.set_len(0).during(path.display())?;
     }
     let main = |(run_dir, listener): (RunDir, UnixListener)| {
-        tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+        // Reporting that the log cannot be written, as on a full disk, would panic.
+        tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false).init();
         let supervisor = Supervisor {
             box_dir,
             run_dir,
@@ -151,18 +153,33 @@ impl Supervisor {
     }
 
     fn attend(&self, client: &Channel, leftovers: &mut Leftovers) -> Result<Event, Error> {
-        // First of all, so that the kernel builds namespaces while the policy loads.
-        let starting = Starting::new();
+        // For the client that has started the box this comes first, so that the kernel builds namespaces while the policy loads.
+        let starting = (*self.clients.lock() == Some(1)).then(Starting::new);
         let (version, _) = receive::<String>(client)?;
         if version != VERSION {
             return Err(Error::OtherVersion { running: VERSION, ours: version });
         }
         match receive(client)? {
             (Errand::Run(opening, start), streams) => {
-                self.run(starting, *opening, &start, streams, client, leftovers)
+                self.run(starting.unwrap_or_else(Starting::new), *opening, &start, streams, client, leftovers)
             }
             (Errand::Status, _) => {
                 answer(self.loaded.lock().as_ref().map(Loaded::status).unwrap_or_default())
+            }
+            (Errand::Pending { run, limit }, _) => answer(
+                self.log()
+                    .as_deref()
+                    .and_then(EventLog::desk)
+                    .map(|desk| desk.pending(run.as_deref(), limit))
+                    .unwrap_or_default(),
+            ),
+            (Errand::Answer(id, given), _) => {
+                let log = self.log();
+                let desk = log
+                    .as_deref()
+                    .and_then(EventLog::desk)
+                    .ok_or_else(|| approvals::Error::NotPending(id.clone()))?;
+                answer(desk.answer(&id, given)?)
             }
             (Errand::Reset, _) => {
                 let loaded = self.loaded.lock();
@@ -195,6 +212,7 @@ impl Supervisor {
         let records = Arc::new(Records::create(&self.box_dir.records(), config.log_size)?);
         records.flags(overrides, &caller.cwd)?;
         leftovers.log_size = Some(config.log_size);
+        let asker = self.asker(origin, &secrets, &records, start.attended.then_some(client))?.into();
         let run = Run {
             supervisor: self,
             origin,
@@ -203,9 +221,11 @@ impl Supervisor {
             secrets,
             log,
             records,
+            asker,
             committed: Arc::default(),
         };
         let ended = run.execute(starting?, start, three_streams(streams)?, client, &mut leftovers.sandbox);
+        log.desk().into_iter().for_each(|desk| desk.shelves.forget(Some(run.records.run())));
         let status = match &ended {
             Ok(Event::Exited { status }) => Some(*status),
             Ok(_) | Err(Error::RunEnded) => None,
@@ -234,12 +254,55 @@ impl Supervisor {
         Ok((origin, loaded.log.clone()))
     }
 
+    fn log(&self) -> Option<Arc<EventLog>> {
+        self.loaded.lock().as_ref().map(|loaded| loaded.log.clone())
+    }
+
+    fn asker(
+        &self,
+        Origin { config, caller, .. }: &Origin,
+        secrets: &Secrets,
+        records: &Arc<Records>,
+        client: Option<&Channel>,
+    ) -> Result<Asker, Error> {
+        let reviewer = |settings| {
+            Ok::<_, Error>(box_gateway::reviewer(
+                settings,
+                secrets,
+                caller,
+                config.secret_variables(),
+                self.runtime()?.handle().clone(),
+            )?)
+        };
+        let (client, run) = (
+            client
+                .map(|client| client.as_fd().try_clone_to_owned())
+                .transpose()
+                .during("cannot copy a channel")?,
+            records.run().to_owned(),
+        );
+        // The message is small enough to be sent in one piece, beside those of the thread that attends the run.
+        let bell = client
+            .map(Channel::from)
+            .map(|client| Box::new(move || drop(client.send(&Event::Asked(run.clone()), &[]))) as _);
+        let (settings, watchers, records) =
+            (config.approvals.clone(), self.box_dir.watchers(), records.clone());
+        Ok(Asker {
+            reviewer: config.approvals.reviewer.as_ref().map(reviewer).transpose()?,
+            settings,
+            bell,
+            watchers,
+            records,
+        })
+    }
+
     fn runtime(&self) -> Result<&Runtime, Error> {
         let build = || {
             let workers =
                 std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 4));
             tokio::runtime::Builder::new_multi_thread()
                 .worker_threads(workers)
+                .max_blocking_threads(4096)
                 .thread_stack_size(box_core::policy::STACK_BYTES)
                 .enable_all()
                 .build()

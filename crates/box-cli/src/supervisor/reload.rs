@@ -55,7 +55,7 @@ pub(super) struct Loaded {
 impl Origin {
     /// Its configuration under these files. What its flags granted and has since gone is left out.
     fn under(&self, sources: &Sources) -> Result<Arc<Config>, LoadError> {
-        if sources.config == self.sources.config {
+        if sources.is_configured_as(&self.sources) {
             return Ok(self.config.clone());
         }
         let mut overrides = self.overrides.clone();
@@ -131,6 +131,8 @@ impl Loaded {
                 return Err(Error::OtherSources(format!("another configuration, {}", path.display())));
             }
         }
+        // Such a client would be under the forbids and permits of the others, with files that nobody has accepted.
+        self.check_trust(&origin.sources)?;
         self.named |= named;
         // What it read may have been caught half saved, or be out of date by now.
         if origin.sources != self.current.sources && self.read().is_ok_and(|now| now == origin.sources) {
@@ -141,8 +143,14 @@ impl Loaded {
 
     fn read(&self) -> Result<Sources, String> {
         let Origin { sources, caller, .. } = &*self.current;
-        let path = sources.config.as_ref().map(|file| &file.path).ok_or("there is no file")?;
-        Sources::read(path, caller).map_err(|error| error.to_string())
+        let path = sources.config.as_ref().map(|file| &*file.path);
+        crate::trust::read(path, self.named, caller).map_err(|error| error.to_string())
+    }
+
+    /// An edit that nobody has accepted must not loosen what runs under files that were.
+    fn check_trust(&self, sources: &Sources) -> Result<(), Error> {
+        let lost = sources.config.as_ref().filter(|_| sources.untrusted && !self.current.sources.untrusted);
+        lost.map_or(Ok(()), |file| Err(Error::Untrusted(file.path.clone())))
     }
 
     fn members(&self) -> impl Iterator<Item = Arc<Member>> {
@@ -192,9 +200,8 @@ impl Loaded {
             let Origin { caller, overrides, config, .. } = &*self.current;
             if sources == self.current.sources {
                 return Ok(());
-            } else if !self.named {
-                crate::trust::require(&sources, caller)?;
             }
+            self.check_trust(&sources)?;
             let next = Origin {
                 config: self.current.under(&sources)?,
                 sources,
@@ -257,8 +264,7 @@ impl Supervisor {
             std::thread::sleep(LOOK_EVERY);
             let Some(loaded) = &mut *self.loaded.lock() else { continue };
             let now = Some(loaded.read());
-            // Trust can be granted without any change to the files.
-            if now == seen && (now != considered || (loaded.problem.is_some() && !loaded.named)) {
+            if now == seen && now != considered {
                 now.iter().for_each(|sources| loaded.consider(sources.clone()));
                 considered = now.clone();
             }

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use box_core::EventLog;
+use box_core::approvals::Asker;
 use box_core::config::{Caller, Config, Role};
 use box_core::protect::Committed;
 use box_core::records::Records;
@@ -29,6 +30,7 @@ pub(super) struct Run<'a> {
     pub secrets: Secrets,
     pub log: &'a Arc<EventLog>,
     pub records: Arc<Records>,
+    pub asker: Arc<Asker>,
     pub committed: Arc<Committed>,
 }
 

@@ -89,8 +89,10 @@ impl Run<'_> {
         let (source, network) =
             (Role::Agent.to_string(), self.config.network_for(&Role::Agent, &self.config.agent));
         let credentials = self.secrets.for_sandbox(&source)?;
-        let gateway =
-            self.gateway(&Actor::new(self.log.clone(), self.records.clone(), source, network), credentials)?;
+        let gateway = self.gateway(
+            &Actor::new(self.log.clone(), self.records.clone(), source, network, None),
+            credentials,
+        )?;
         let (ours, theirs) = tokio::io::duplex(64 << 10);
         let (output, input) = tokio::io::split(ours);
         Ok(self.supervisor.runtime()?.block_on(async {

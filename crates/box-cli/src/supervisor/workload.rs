@@ -86,7 +86,8 @@ impl Run<'_> {
             on_host.as_ref(),
             self.committed.clone(),
         ));
-        let actor = Actor::new(self.log.clone(), self.records.clone(), source, network);
+        let actor =
+            Actor::new(self.log.clone(), self.records.clone(), source, network, Some(self.asker.clone()));
         let (news, teller) = Channel::pair().during("cannot create a channel")?;
         let member = Arc::new(Member {
             origin: self.origin.clone(),
@@ -122,7 +123,7 @@ impl Run<'_> {
             anchors: Anchors { pem, jks },
             aliases: task.aliases,
             fixtures: self.supervisor.fixtures.clone(),
-            steer: Box::new(move |destination| steering.steer(destination)),
+            steer: Box::new(move |destination, program| steering.steer(destination, program)),
         })?;
         let serving = self.supervisor.runtime()?.spawn(gateway.serve(endpoints.resolver, endpoints.gateway));
         Ok(Workload {

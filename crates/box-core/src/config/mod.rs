@@ -1,7 +1,9 @@
 //! `box.toml`, checked and resolved against the command that uses it.
 
+mod approvals;
 mod caller;
 mod egress;
+mod layers;
 mod loader;
 mod network;
 mod package;
@@ -17,6 +19,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::approvals::{Approvals, Reviewer, ReviewerKind};
 pub use self::caller::{Caller, search};
 pub use self::egress::{Placement, Route};
 use self::loader::Loader;
@@ -29,9 +32,9 @@ pub use self::server::{AdHoc, Remote, Server, parse_duration, script_of};
 pub use self::sources::Sources;
 use crate::host::HostPattern;
 use crate::network::{Mode, Network, Published};
-use crate::paths::{Traced, expand, resolve_existing, too_broad, within};
+use crate::paths::{Traced, expand, resolve_existing, within};
 use crate::pattern::PathPattern;
-use crate::policy::Policy;
+use crate::policy::{Origin, Policy};
 use crate::text::sha256_hex;
 use crate::{LoadError, SourceFile};
 
@@ -77,6 +80,13 @@ pub struct Config {
     /// The most that the records may take up, in bytes.
     pub log_size: u64,
     log_only: bool,
+    pub approvals: Approvals,
+    /// Whether the `dev` preset applies.
+    dev: bool,
+    /// The servers of a file that is not trusted, which its rules may name.
+    dormant: Vec<String>,
+    /// Where the user's layer and saved answers are.
+    pub(crate) user_directory: PathBuf,
     /// The configuration, the policy, the tools' programs and the trust store, which no sandbox may change.
     pub(crate) own_files: Vec<Traced>,
     /// The directories of this box and of all others, which no sandbox may see.
@@ -85,20 +95,20 @@ pub struct Config {
 
 /// No file reads as an empty one in the working directory.
 fn no_file(caller: &Caller) -> SourceFile {
-    SourceFile { path: caller.cwd.join(FILE_NAME), text: String::new() }
+    SourceFile::new(caller.cwd.join(FILE_NAME), String::new())
 }
 
-/// Runs `use_it` on the parsed file.
-fn with_document<T>(
-    config: Option<&SourceFile>,
+fn with_loader<T>(
+    file: &SourceFile,
     caller: &Caller,
-    use_it: impl FnOnce(&Loader, raw::Document, Vec<String>) -> Result<T, LoadError>,
+    use_it: impl FnOnce(&Loader) -> Result<T, LoadError>,
 ) -> Result<T, LoadError> {
-    let empty = no_file(caller);
-    let file = config.unwrap_or(&empty);
-    let (document, notices) = raw::Document::parse(file)?;
-    let base = file.path.parent().unwrap_or(&caller.cwd);
-    use_it(&Loader { file, base, home: &caller.home()?.real, caller }, document, notices)
+    use_it(&Loader {
+        file,
+        base: file.path.parent().unwrap_or(&caller.cwd),
+        home: &caller.home()?.real,
+        caller,
+    })
 }
 
 impl Loader<'_> {
@@ -234,8 +244,10 @@ impl Loader<'_> {
 
 impl Config {
     pub fn load(sources: &Sources, caller: &Caller, overrides: &Overrides) -> Result<Self, LoadError> {
-        refuse_layers(sources, caller)?;
-        with_document(sources.config.as_ref(), caller, |loader, document, mut notices| {
+        let empty = no_file(caller);
+        with_loader(sources.config.as_ref().unwrap_or(&empty), caller, |loader| {
+            let (document, mut notices) =
+                if sources.untrusted { loader.tightening()? } else { raw::Document::parse(loader.file)? };
             let (box_dir, workspace) = loader.locate(&document, overrides)?;
             let state_root = caller.state_root()?;
             let policy = sources.policy.iter().map(|policy| &policy.path);
@@ -292,7 +304,12 @@ impl Config {
                 network: loader.network(&document.network, &routes, &remotes)?,
                 publish: loader.published(&document)?,
                 routes,
-                labels: loader.labels(&document, &workspace)?,
+                labels: Vec::new(),
+                approvals: Approvals::default(),
+                dev: loader.presets(&document.presets)?
+                    || ((sources.config.is_none() || sources.untrusted) && overrides.server.is_none()),
+                dormant: if sources.untrusted { loader.server_names() } else { Vec::new() },
+                user_directory: caller.config_root()?,
                 log_reads: document.log.reads,
                 log_size: loader.log_size(&document.log.max_size)?,
                 log_only: loader.enforcement(&document.policy)? == "log_only",
@@ -306,29 +323,23 @@ impl Config {
                 own_files,
                 state,
             };
-            if sources.config.is_none() && overrides.server.is_none() {
-                config.grant_defaults()?;
+            let (narrowed, mode) = (
+                sources.untrusted && !document.agent.filesystem.read.is_empty(),
+                document.network.mode.as_ref(),
+            );
+            let (denials, ceiling) = config.lay(&sources.layers, caller)?;
+            config.settle_mode(mode.is_some(), ceiling, sources.untrusted)?;
+            for label in loader.labels(&document, &config.workspace)? {
+                config.add_label(label, &loader.file.path)?;
+            }
+            config.approvals = loader.approvals(&document.approvals, config.approvals.clone())?;
+            if config.dev && overrides.server.is_none() {
+                config.grant_defaults(narrowed)?;
             }
             config.apply(overrides, caller)?;
+            config.bind(&denials);
             Ok(config)
         })
-    }
-
-    /// With no file the agent gets its workspace and any program.
-    fn grant_defaults(&mut self) -> Result<(), LoadError> {
-        if too_broad(&self.workspace, &self.home.real) {
-            return Err(LoadError::about(
-                self.workspace.display(),
-                "with no box.toml the working directory is granted, and this one holds your home \
-                 or the host's own state",
-                "change to a project's directory, or pass --config",
-            ));
-        }
-        self.agent.programs = Programs::Any;
-        for right in [Right::Read, Right::Write] {
-            self.agent.grants.push(self.new_grant("the working directory", &self.workspace, right)?);
-        }
-        Ok(())
     }
 
     fn apply(&mut self, overrides: &Overrides, caller: &Caller) -> Result<(), LoadError> {
@@ -373,10 +384,19 @@ impl Config {
     }
 
     pub fn load_policy(&self, sources: &Sources) -> Result<Policy, LoadError> {
-        let servers: Vec<_> = self.server_names().collect();
-        let load = |file| Policy::load(file, self.label_names(), &servers, &self.home.real);
-        let mut policy = sources.policy.as_ref().map_or(Ok(Policy::default()), load)?;
-        policy.log_only = self.log_only;
+        let servers: Vec<_> = self.server_names().chain(self.dormant.iter().map(String::as_str)).collect();
+        let dev = self.dev.then(|| SourceFile::new("the dev preset".into(), include_str!("dev.dw").into()));
+        let layers = sources
+            .layers
+            .iter()
+            .flat_map(|layer| layer.policies.iter().map(|file| (Origin::Binding(&layer.name), file)));
+        let own = sources
+            .policy
+            .iter()
+            .map(|file| (if sources.untrusted { Origin::Untrusted } else { Origin::Project }, file));
+        let files: Vec<_> = layers.chain(dev.iter().map(|file| (Origin::Preset, file))).chain(own).collect();
+        let mut policy = Policy::join(&files, self.label_names(), &servers, &self.home.real)?;
+        (policy.log_only, policy.asks_unmatched) = (self.log_only, self.approvals.unmatched == Some(true));
         Ok(policy)
     }
 
@@ -447,24 +467,4 @@ impl std::fmt::Display for Role {
             Self::Installer(name) => write!(f, "fetch.{name}"),
         }
     }
-}
-
-/// Rules in a system or user layer must not be silently ignored.
-fn refuse_layers(sources: &Sources, caller: &Caller) -> Result<(), LoadError> {
-    let loaded = |path: &Path| {
-        let mut files = sources.config.iter().chain(&sources.policy);
-        files.any(|file| resolve_existing(&file.path) == resolve_existing(path))
-    };
-    for directory in [PathBuf::from("/etc/box"), caller.config_root()?] {
-        for path in [FILE_NAME, "policy.dw"].map(|name| directory.join(name)) {
-            if path.exists() && !loaded(&path) {
-                return Err(LoadError::about(
-                    path.display(),
-                    "system and user layers are not implemented in this version of box",
-                    "move its rules into this box's own files",
-                ));
-            }
-        }
-    }
-    Ok(())
 }

@@ -13,7 +13,6 @@ pub(super) type Table<T> = BTreeMap<Text, T>;
 
 /// Keys that would be accepted and then not enforced. `*` is any name.
 const UNIMPLEMENTED: &[&str] = &[
-    "approvals",
     "egress.*.backends",
     "experimental-features",
     "gateway",
@@ -23,7 +22,6 @@ const UNIMPLEMENTED: &[&str] = &[
     "mcp.*.argument_wildcards",
     "mcp.*.backends",
     "mcp.*.ingress",
-    "presets",
     "secret-source",
     "telemetry",
     "tool.*.grammar",
@@ -53,6 +51,8 @@ pub(super) struct Document {
     pub network: Network,
     pub labels: Table<Vec<Text>>,
     pub log: Log,
+    pub presets: Vec<Text>,
+    pub approvals: Approvals,
     pub containment: Containment,
     #[serde(rename = "limits")]
     _limits: Empty,
@@ -178,6 +178,33 @@ pub(super) struct Log {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+pub(super) struct Approvals {
+    pub unmatched: Option<Text>,
+    pub timeout: Option<Text>,
+    pub wait: Option<bool>,
+    pub reviewer: Option<Spanned<Reviewer>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Reviewer {
+    pub command: Vec<String>,
+    pub url: Option<Text>,
+    pub model: Option<String>,
+    pub api: Option<Text>,
+    pub secret: Option<Reference>,
+    pub timeout: Option<Text>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Reference {
+    #[serde(rename = "ref")]
+    pub reference: Text,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub(super) struct Containment {
     pub mode: Option<Text>,
 }
@@ -190,6 +217,14 @@ impl Document {
         let mut notices = Vec::new();
         screen(file, table.get_mut(), &mut Vec::new(), &mut notices)?;
         Ok((Self::deserialize(Deserializer::from(table)).map_err(located)?, notices))
+    }
+
+    /// Reads only these keys, and also returns the others.
+    pub fn parse_only(file: &SourceFile, kept: &[&str]) -> Result<(Self, Vec<Text>), LoadError> {
+        let (mut table, mut others) =
+            (DeTable::parse(&file.text).map_err(|error| located(file, &error))?, Vec::new());
+        keep(table.get_mut(), "", kept, &mut others);
+        Ok((Self::deserialize(Deserializer::from(table)).map_err(|error| located(file, &error))?, others))
     }
 
     /// Only the keys that say which box it is, as far as they can be read.
@@ -214,6 +249,23 @@ impl Document {
                 .into_iter()
                 .collect(),
             ..Self::default()
+        }
+    }
+}
+
+fn keep(table: &mut DeTable, above: &str, kept: &[&str], others: &mut Vec<Text>) {
+    for key in table.keys().cloned().collect::<Vec<_>>() {
+        let name = format!("{above}{}", key.get_ref());
+        let leads_on =
+            kept.iter().any(|own| own.strip_prefix(&name).is_some_and(|rest| rest.starts_with('.')));
+        match table.get_mut(&key).map(Spanned::get_mut) {
+            _ if kept.contains(&&*name) => {}
+            Some(DeValue::Table(inner)) if leads_on => keep(inner, &format!("{name}."), kept, others),
+            _ if leads_on => {}
+            _ => {
+                table.remove(&key);
+                others.push(Text::new(key.span(), name));
+            }
         }
     }
 }

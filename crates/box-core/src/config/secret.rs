@@ -36,6 +36,19 @@ impl Source {
 }
 
 impl Loader<'_> {
+    /// It runs in the root directory, where no sandbox has left anything for it to find.
+    pub(super) fn outside_command(&self, words: Vec<String>) -> Source {
+        let absolute = |(index, word): (usize, String)| {
+            let is_path = ["./", "../", "~/"].iter().any(|start| word.starts_with(start));
+            if is_path || (index == 0 && word.contains('/')) {
+                self.path(&word).to_string_lossy().into_owned()
+            } else {
+                word
+            }
+        };
+        Source::Command(words.into_iter().enumerate().map(absolute).collect())
+    }
+
     pub(super) fn secret_source(&self, reference: &raw::Text) -> Result<Source, LoadError> {
         let mistake = |cause: &str, fix: &str| self.at(reference, Mistake::new(cause, fix));
         match reference.get_ref().split_once("://") {
@@ -48,16 +61,7 @@ impl Loader<'_> {
                 if words.iter().any(|word| ["|", "||", "&&", ";", "<", ">"].contains(&word.as_str())) {
                     return Err(mistake("no shell runs this command", "write `cmd://sh -c '…'`"));
                 }
-                // It runs in the root directory, where no sandbox has left anything for it to find.
-                let absolute = |(index, word): (usize, String)| {
-                    let is_path = ["./", "../", "~/"].iter().any(|start| word.starts_with(start));
-                    if is_path || (index == 0 && word.contains('/')) {
-                        self.path(&word).to_string_lossy().into_owned()
-                    } else {
-                        word
-                    }
-                };
-                Ok(Source::Command(words.into_iter().enumerate().map(absolute).collect()))
+                Ok(self.outside_command(words))
             }
             Some(("aws", profile)) => {
                 let file = |variable, name| match self.caller.var(variable) {
@@ -141,11 +145,22 @@ fn paths_in<'a>(word: &'a str, caller: &'a Caller) -> impl Iterator<Item = PathB
 }
 
 impl Config {
-    /// Each secret's source, and where that is written.
+    /// Each secret's source and the reviewer's command, and where that is written.
     pub(crate) fn sources(&self) -> impl Iterator<Item = (&Source, &String)> {
         let given =
             self.mcp.values().flat_map(|server| &server.secrets).map(|(_, source, place)| (source, place));
-        self.routes.iter().map(|route| (&route.source, &route.place)).chain(given)
+        let reviewer =
+            self.approvals.reviewer.iter().flat_map(|own| &own.source).map(|(source, place)| (source, place));
+        self.routes.iter().map(|route| (&route.source, &route.place)).chain(given).chain(reviewer)
+    }
+
+    /// The variables of `box` that hold a secret.
+    pub fn secret_variables(&self) -> Vec<String> {
+        self.sources()
+            .filter_map(
+                |(source, _)| if let Source::Variable(name) = source { Some(name.clone()) } else { None },
+            )
+            .collect()
     }
 
     /// Fails if a sandbox could change where a secret comes from.

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, Config, Loader, Overrides, raw, with_document};
+use super::layers::Layer;
+use super::{Caller, Config, Overrides, raw, with_loader};
 use crate::paths::{expand, resolve_existing};
 use crate::{LoadError, SourceFile};
 
@@ -13,6 +14,9 @@ use crate::{LoadError, SourceFile};
 pub struct Sources {
     pub config: Option<SourceFile>,
     pub policy: Option<SourceFile>,
+    pub layers: Vec<Layer>,
+    /// Whether `config` and `policy` were merely found, and so can only tighten.
+    pub untrusted: bool,
 }
 
 fn read_config(path: &Path, caller: &Caller) -> Result<SourceFile, LoadError> {
@@ -25,9 +29,16 @@ fn read_config(path: &Path, caller: &Caller) -> Result<SourceFile, LoadError> {
 }
 
 impl Sources {
-    pub fn read(path: &Path, caller: &Caller) -> Result<Self, LoadError> {
+    /// A box's own files, if it has any, and the layers above them.
+    pub fn read(path: Option<&Path>, caller: &Caller) -> Result<Self, LoadError> {
+        let own = path.map_or(Ok(Self::default()), |path| Self::read_own(path, caller))?;
+        Ok(Self { layers: Layer::read_all(&own, caller)?, ..own })
+    }
+
+    pub(super) fn read_own(path: &Path, caller: &Caller) -> Result<Self, LoadError> {
         let config = read_config(path, caller)?;
-        let policy = with_document(Some(&config), caller, |loader, document, _| {
+        let (document, _) = raw::Document::parse_only(&config, &["policy"])?;
+        let policy = with_loader(&config, caller, |loader| {
             let Some(key) = document.policy else { return Ok(None) };
             let (raw::PolicyKey::Path(source) | raw::PolicyKey::Table { source, .. }) = key.get_ref();
             let path = loader.path(source);
@@ -35,12 +46,30 @@ impl Sources {
             loader.require(&key, path.exists(), &missing, "create it, or correct the path")?;
             SourceFile::read(&path).map(Some)
         })?;
-        Ok(Self { config: Some(config), policy })
+        Ok(Self { config: Some(config), policy, ..Self::default() })
+    }
+
+    /// Whether they give the same configuration, whatever the policies.
+    pub fn is_configured_as(&self, other: &Self) -> bool {
+        let layers = |sources: &'_ Self| {
+            sources
+                .layers
+                .iter()
+                .map(|layer| (layer.config.clone(), layer.policies.len()))
+                .collect::<Vec<_>>()
+        };
+        (&self.config, self.untrusted, layers(self)) == (&other.config, other.untrusted, layers(other))
     }
 
     /// The top-level keys in which two configurations differ, apart from what applies at once.
     pub fn differences(&self, other: &Self) -> Option<String> {
         let [old, new] = [self, other].map(|sources| {
+            let layers = sources.layers.iter().filter_map(|layer| {
+                Some((
+                    format!("the {} layer", layer.name),
+                    layer.config.as_ref()?.text.parse::<toml::Table>().ok()?.into(),
+                ))
+            });
             let mut table = sources
                 .config
                 .iter()
@@ -48,6 +77,7 @@ impl Sources {
                 .next()
                 .unwrap_or_default();
             table.remove("policy");
+            table.extend(layers.chain(sources.untrusted.then(|| ("trust".into(), false.into()))));
             drop_live_keys(&mut table);
             table
         });
@@ -72,12 +102,8 @@ impl Config {
     /// The directory of the box that `file` defines, whether or not the rest of it is valid.
     pub fn locate(file: Option<&Path>, caller: &Caller, overrides: &Overrides) -> Result<PathBuf, LoadError> {
         let file = file.map_or(Ok(super::no_file(caller)), |path| read_config(path, caller))?;
-        let loader = Loader {
-            file: &file,
-            base: file.path.parent().unwrap_or(&caller.cwd),
-            home: &caller.home()?.real,
-            caller,
-        };
-        Ok(resolve_existing(&loader.locate(&raw::Document::salvage(&file), overrides)?.0))
+        with_loader(&file, caller, |loader| {
+            Ok(resolve_existing(&loader.locate(&raw::Document::salvage(&file), overrides)?.0))
+        })
     }
 }

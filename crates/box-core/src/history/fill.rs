@@ -1,6 +1,6 @@
 //! Gives new temporal blocks their past, from the records.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
 use super::{Fault, History, HistoryError};
@@ -25,6 +25,14 @@ fn identity(event: &Event) -> (Action, Kind, Identity) {
     (event.action, event.kind, identity)
 }
 
+#[derive(Default)]
+pub(crate) struct Filled {
+    /// By block: the time up to which the records have only a guess at its events.
+    pub doubts: BTreeMap<usize, i64>,
+    /// Requests under a budget whose outcome is still to come.
+    pub in_flight: Vec<Event>,
+}
+
 /// Adds the recorded events from `start` on that these blocks of the policy need, unless the history has them.
 pub(crate) fn fill(
     history: &mut History,
@@ -32,14 +40,29 @@ pub(crate) fn fill(
     start: i64,
     policy: &Policy,
     blocks: &[usize],
-) -> Result<(), HistoryError> {
-    let mut events = Vec::new();
+) -> Result<Filled, HistoryError> {
+    let (mut events, mut filled) = (Vec::new(), Filled::default());
     let each = acts(records, start, &policy.sought_by(blocks), |act| {
-        events.extend(act.events().filter(|event| event.time >= start && policy.any_needs(blocks, event)))
+        for event in act.events().filter(|event| event.time >= start && policy.any_needs(blocks, event)) {
+            for &block in
+                blocks.iter().filter(|&&block| act.guessed_from < start && policy.any_needs(&[block], &event))
+            {
+                let until = filled.doubts.entry(block).or_default();
+                *until = event.time.max(*until);
+            }
+            events.push(event);
+        }
+        if act.went_ahead()
+            && act.outcome.is_none()
+            && act.request.action.is_message()
+            && policy.is_budgeted(&act.request)
+        {
+            filled.in_flight.push(act.request);
+        }
     });
     each.map_err(|error| Fault::from(error).at(records))?;
     if events.is_empty() {
-        return Ok(());
+        return Ok(filled);
     }
     let (mut held, mut times) = (HashMap::<_, usize>::new(), HashSet::new());
     history.each(start, |event| {
@@ -56,5 +79,5 @@ pub(crate) fn fill(
         event.time = latest;
     }
     // In pieces, since sled holds a batch in memory several times over.
-    events.chunks(4096).try_for_each(|events| history.write(events, None, 0))
+    events.chunks(4096).try_for_each(|events| history.write(events, None, 0)).map(|()| filled)
 }

@@ -45,7 +45,10 @@ impl Ledger {
 
     pub fn write(&self, private: &Path) -> Result<(), HistoryError> {
         let (path, passing) = (private.join(FILE), private.join("history.json.new"));
-        let written = std::fs::write(&passing, serde_json::to_vec(self).unwrap_or_default());
+        // The rest can be worked out again, and is not worth a slower start.
+        let sync = || if self.reset == 0 { Ok(()) } else { std::fs::File::open(&passing)?.sync_all() };
+        let written =
+            std::fs::write(&passing, serde_json::to_vec(self).unwrap_or_default()).and_then(|()| sync());
         written.and_then(|()| std::fs::rename(&passing, &path)).map_err(|error| Fault::from(error).at(&path))
     }
 
@@ -78,6 +81,15 @@ impl Ledger {
             self.blocks.insert(block.digest, whole_from);
         }
         new
+    }
+
+    /// Each of `doubts` is a block, and a time up to which what it was given may not be exact.
+    pub fn doubt(&mut self, policy: &Policy, config: &Config, doubts: &BTreeMap<usize, i64>) {
+        for (block, &until) in
+            policy.blocks(config).enumerate().filter_map(|(index, block)| Some((block, doubts.get(&index)?)))
+        {
+            self.blocks.entry(block.digest).and_modify(|from| *from = until.max(*from));
+        }
     }
 
     /// The rules that still look back past what they were given, with the time from which each holds.

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 pub(crate) use self::fill::fill;
 pub(crate) use self::ledger::Ledger;
 use self::store::Store;
+pub use self::store::catches_panic;
 use crate::event::Event;
 
 #[derive(Debug, thiserror::Error)]

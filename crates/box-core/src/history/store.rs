@@ -15,6 +15,15 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 /// Expired events are removed at a supervisor's first write, and then once in this many.
 const PRUNE_EVERY: u64 = 1024;
 
+thread_local! {
+    static CATCHING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// Whether a panic of this thread's will be reported as damage to the store.
+pub fn catches_panic() -> bool {
+    CATCHING.get()
+}
+
 pub(crate) struct Store {
     path: PathBuf,
     open: Option<Open>,
@@ -51,7 +60,9 @@ impl Store {
     pub fn is_sound(&self) -> bool {
         match self.fingerprint() {
             Ok(found) => fs::read_to_string(self.seal()).is_ok_and(|sealed| sealed == found),
-            Err(error) => error.kind() == io::ErrorKind::NotFound && !self.mark().exists(),
+            Err(error) => {
+                error.kind() == io::ErrorKind::NotFound && !self.mark().exists() && !self.seal().exists()
+            }
         }
     }
 
@@ -79,13 +90,17 @@ impl Store {
             None => work(self.open.insert(self.connect()?)),
         });
         // sled panics on some kinds of damage.
-        std::panic::catch_unwind(attempt)
-            .unwrap_or(Err(Fault::Incomplete))
-            .map_err(|fault| fault.at(&self.path))
+        CATCHING.set(true);
+        let result = std::panic::catch_unwind(attempt);
+        CATCHING.set(false);
+        result.unwrap_or(Err(Fault::Incomplete)).map_err(|fault| fault.at(&self.path))
     }
 
     fn connect(&self) -> Result<Open, Fault> {
         let untouched = self.is_sound();
+        if !untouched && !self.path.exists() {
+            return Err(Fault::Incomplete);
+        }
         absent_is_fine(fs::remove_file(self.seal()))?;
         let db = open_database(&self.path)?;
         if db.get("format")?.is_some_and(|format| format != FORMAT) {

@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 
 pub(crate) use self::vocabulary::is_standard_utility;
 pub use self::vocabulary::{is_general_purpose, is_shell};
+use crate::approvals::Answers;
 use crate::config::Programs;
 use crate::denial::Cause;
 use crate::event::{Action, Fields, Value};
 use crate::files::FileRules;
-use crate::log::Permitter;
+use crate::log::{Pending, Permitter, Turn};
 use crate::paths::{is_system, spell};
 use crate::{Actor, Denial, Outcome, Permit, Reason, Request, Standing};
 
@@ -71,6 +72,7 @@ impl Launch {
             ("program_path", Value::text(spell(&self.path, home))),
             ("writable", Value::Bool(self.writable)),
             ("args", Value::Set(self.args.clone())),
+            ("options", Value::Set(vocabulary::options(&self.args))),
             ("arg_count", Value::Int(self.args.len() as i64)),
             ("cwd", Value::text(spell(&self.cwd, home))),
         ]);
@@ -119,6 +121,7 @@ impl Actor {
         launch: &Launch,
         interpreters: &[Launch],
         rules: &FileRules,
+        answers: Option<&Answers>,
     ) -> Result<LaunchPermit, Denial> {
         let [exec, spawn] = launch.requests(&launch.name, rules);
         let mut aliases = Vec::new();
@@ -132,29 +135,47 @@ impl Actor {
             }
         }
 
-        let mut turn = self.turn();
-        let exec = turn.submit(exec);
-        let spawn = turn.submit(spawn.with_standing(launch.standing(rules)));
-        let (by_exec, by_spawn) = (turn.verdict(&exec), turn.verdict(&spawn));
-        let refusal = |verdict: &Result<Permitter, Cause>| match verdict {
-            Err(cause @ (Cause::Forbidden { .. } | Cause::Fault(_))) => Some(cause.clone()),
-            _ => None,
-        };
-        let refusal = refusal(&by_spawn).or_else(|| refusal(&by_exec)).or_else(|| {
-            aliases.into_iter().find_map(|alias| {
-                let alias = turn.probe(alias);
-                refusal(&turn.verdict(&alias))
-            })
-        });
-        let covers_descendants = matches!(by_spawn, Ok(Permitter::Rule(_)));
-        let verdict = match (refusal, by_spawn, by_exec) {
-            (Some(cause), ..) => Err(cause),
-            (None, Err(_), Ok(permitter)) if launch.is_standard() => Ok(permitter),
-            (None, by_spawn, _) => by_spawn,
-        };
+        let (mut turn, spawn) =
+            (self.turn(), spawn.with_standing(launch.standing(rules)).with_answers(answers));
+        if answers.is_some() {
+            let ([_, spawn], verdict, _) =
+                turn.judge_launch(launch, [exec.clone(), spawn.clone()], aliases.clone(), true);
+            turn.question(&spawn, &verdict).map_or(Ok(()), Err)?;
+        }
+        let ([exec, spawn], verdict, covers_descendants) =
+            turn.judge_launch(launch, [exec, spawn], aliases, false);
+        turn.question(&spawn, &verdict).map_or(Ok(()), Err)?;
         let settled = (turn.settle(exec, verdict.clone()), turn.settle(spawn, verdict));
         // A permit that is dropped takes the log's lock.
         drop(turn);
         Ok(LaunchPermit { permits: [settled.0?, settled.1?], covers_descendants })
+    }
+}
+
+impl Turn<'_> {
+    /// Also says whether what it launches is allowed too.
+    fn judge_launch(
+        &mut self,
+        launch: &Launch,
+        requests: [Request; 2],
+        aliases: Vec<Request>,
+        rehearsal: bool,
+    ) -> ([Pending; 2], Result<Permitter, Cause>, bool) {
+        let [exec, spawn] = requests.map(|request| self.submit(request, rehearsal));
+        let aliases: Vec<_> = aliases.into_iter().map(|alias| self.probe(alias)).collect();
+        let all = || [&spawn, &exec].into_iter().chain(&aliases);
+        let refusals = all()
+            .filter_map(|own| self.unasked(own).err())
+            .filter(|cause| !matches!(cause, Cause::NoPermit { .. }));
+        let (refusal, by_spawn) = (refusals.min_by_key(|cause| self.only_logs(cause)), self.unasked(&spawn));
+        let covers_descendants = matches!(by_spawn, Ok(Permitter::Rule(_)));
+        let verdict = match (refusal, by_spawn, self.unasked(&exec)) {
+            (Some(cause), ..) => Err(cause),
+            (None, Err(_), Ok(permitter)) if launch.is_standard() => Ok(permitter),
+            (None, by_spawn, _) => by_spawn,
+        };
+        let verdict =
+            self.with_questions(&spawn, verdict, &all().flat_map(Pending::asks).copied().collect::<Vec<_>>());
+        ([exec, spawn], verdict, covers_descendants)
     }
 }

@@ -81,6 +81,24 @@ pub(super) fn subcommand<'a>(program: &str, args: &'a [String]) -> Option<&'a st
     None
 }
 
+/// Each option by itself and without its value, so that `-uf` gives `-u` and `-f`.
+pub(super) fn options(args: &[String]) -> Vec<String> {
+    let mut options = std::collections::BTreeSet::new();
+    for word in args.iter().take_while(|word| *word != "--") {
+        match word.strip_prefix('-') {
+            Some(long) if long.starts_with('-') => options.extend(word.split('=').next().map(String::from)),
+            letters => options.extend(
+                letters
+                    .unwrap_or_default()
+                    .chars()
+                    .take_while(char::is_ascii_alphanumeric)
+                    .map(|letter| format!("-{letter}")),
+            ),
+        }
+    }
+    options.into_iter().collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

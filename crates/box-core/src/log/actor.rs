@@ -7,6 +7,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::turn::{Pending, Turn};
 use super::{EventLog, Permit, Unwritten};
+use crate::approvals::Asker;
 use crate::event::{Event, Fields, Kind, Request, Standing, Value};
 use crate::network::Network;
 use crate::policy::{Frozen, Policy, Sizing};
@@ -19,7 +20,9 @@ pub struct Actor(pub(super) Arc<Identity>);
 pub(super) struct Identity {
     pub log: Arc<EventLog>,
     pub records: Arc<Records>,
-    source: String,
+    pub source: String,
+    /// Who answers its questions.
+    pub asker: Option<Arc<Asker>>,
     network: RwLock<Arc<Network>>,
     /// Why everything that it asks for is refused, while that is so.
     pub paused: Mutex<Option<Reason>>,
@@ -29,7 +32,13 @@ pub(super) struct Identity {
 
 impl Actor {
     /// `source` is `agent`, `tool.NAME` or `mcp.NAME`.
-    pub fn new(log: Arc<EventLog>, records: Arc<Records>, source: String, network: Network) -> Self {
+    pub fn new(
+        log: Arc<EventLog>,
+        records: Arc<Records>,
+        source: String,
+        network: Network,
+        asker: Option<Arc<Asker>>,
+    ) -> Self {
         let mut runs = log.runs.lock();
         runs.retain(|run| run.strong_count() > 0 && run.as_ptr() != Arc::as_ptr(&records));
         runs.push(Arc::downgrade(&records));
@@ -38,6 +47,7 @@ impl Actor {
             log,
             records,
             source,
+            asker,
             network: Arc::new(network).into(),
             paused: None.into(),
             dry: false,
@@ -49,7 +59,15 @@ impl Actor {
         let (log, source, paused) =
             (self.0.log.clone(), self.0.source.clone(), self.0.paused.lock().clone().into());
         let records = Records::none(self.run()).into();
-        Self(Arc::new(Identity { log, records, source, network: self.network().into(), paused, dry: true }))
+        Self(Arc::new(Identity {
+            log,
+            records,
+            source,
+            asker: None,
+            network: self.network().into(),
+            paused,
+            dry: true,
+        }))
     }
 
     pub fn run(&self) -> &str {
@@ -100,23 +118,24 @@ impl Actor {
     }
 
     /// Looks at the request as an event that is only asked about.
-    fn ask<T>(&self, request: &mut Request, look: impl FnOnce(&Policy, &Event) -> T) -> T {
+    fn look_at<T>(&self, request: &mut Request, look: impl FnOnce(&Policy, &Event) -> T) -> T {
         let event = self.event(request, Kind::Probe);
         let seen = look(&self.policy(), &event);
         request.input = event.input;
         seen
     }
 
-    /// Whether [`Self::decide`] could wait for another request to end.
+    /// Whether [`Self::decide`] could wait for another request to end, or for the disk.
     pub fn may_wait(&self, request: &mut Request) -> bool {
-        self.policy().is_temporal(request.action) && self.ask(request, Policy::is_budgeted)
+        self.policy().has_history()
+            && self.look_at(request, |policy, event| policy.may_hold(event) || policy.is_budgeted(event))
     }
 
     /// Whether it would, as things stand.
     pub fn would_wait(&self, mut request: Request) -> bool {
         let mut event = self.event(&mut request, Kind::Probe);
         let mut turn = self.turn();
-        turn.policy().is_budgeted(&event) && !turn.is_settled(&mut event, &request.standing)
+        turn.policy().may_hold(&event) && !turn.is_settled(&mut event, &request.standing)
     }
 
     /// Decides and records a request. The caller may act on it only while it holds the permit.
@@ -132,15 +151,21 @@ impl Actor {
     fn decide_in(&self, mut request: Request, batched: bool) -> Result<Permit, Denial> {
         let mut event = self.event(&mut request, Kind::Request);
         let mut turn = self.turn();
+        let settled = self.0.dry
+            || !turn.policy().may_hold(&event)
+            || turn.await_flights(&mut event, &request.standing);
+        if settled && request.answers.is_some() {
+            let rehearsal = turn.rehearse(event.clone(), request.clone());
+            turn.question(&rehearsal, &turn.verdict(&rehearsal)).map_or(Ok(()), Err)?;
+        }
         let budgeted = !self.0.dry && turn.policy().is_budgeted(&event);
-        let settled = !budgeted || turn.await_flights(&mut event, &request.standing);
         let mut pending = Pending { batched, budgeted, ..turn.submit_event(event, request, &mut Vec::new()) };
         if !settled {
             pending.matches =
                 Err("earlier requests under the same budget have had no answer for 30 s".into());
         }
         let verdict = turn.verdict(&pending);
-        turn.settle(pending, verdict)
+        turn.question(&pending, &verdict).map_or_else(|| turn.settle(pending, verdict), Err)
     }
 
     /// Whether the request is permitted and would leave no trace in the records or the history, so
@@ -155,21 +180,21 @@ impl Actor {
     }
 
     pub(crate) fn may_change(&self, request: &mut Request) -> bool {
-        self.policy().is_temporal(request.action) && self.ask(request, Policy::depends_on_history)
+        self.policy().is_temporal(request.action) && self.look_at(request, Policy::depends_on_history)
     }
 
     pub fn sizing(&self, mut request: Request) -> Sizing {
-        self.ask(&mut request, Policy::sizing)
+        self.look_at(&mut request, Policy::sizing)
     }
 
     /// The id of a rule that would have to see the requests that this one stands for.
     pub fn inspector(&self, unseen: &mut Request) -> Option<String> {
-        self.ask(unseen, |policy, event| policy.inspector(event).map(|reason| reason.id.to_string()))
+        self.look_at(unseen, |policy, event| policy.inspector(event).map(|reason| reason.id.to_string()))
     }
 
     /// Whether a permit is for any of the requests that this one stands for.
     pub fn permits_some(&self, unseen: &mut Request) -> bool {
-        self.ask(unseen, Policy::permits_some_requests)
+        self.look_at(unseen, Policy::permits_some_requests)
     }
 
     /// Whether the request would go ahead. It leaves no trace.
@@ -193,15 +218,20 @@ impl Actor {
         self.confirm(request, &mut Vec::new())
     }
 
+    /// As [`Self::verify`], where a question is left for later.
+    pub fn verify_unasked(&self, request: Request) -> Result<(), Denial> {
+        self.verify(request.with_answers(Some(&crate::approvals::Answers::yes())))
+    }
+
     /// Whether some temporal block would count `alias`, but not the request that it is another reading of.
     pub fn counts_only(&self, alias: &mut Request, request: &mut Request) -> bool {
-        let own = self.ask(request, Policy::soughts);
-        self.ask(alias, Policy::soughts).into_iter().zip(own).any(|(alias, own)| alias && !own)
+        let own = self.look_at(request, Policy::soughts);
+        self.look_at(alias, Policy::soughts).into_iter().zip(own).any(|(alias, own)| alias && !own)
     }
 
     /// The present value of each block that the request's own events could change.
     pub(crate) fn freeze(&self, request: &mut Request) -> Frozen {
-        let mut frozen = self.ask(request, Policy::swayed_by);
+        let mut frozen = self.look_at(request, Policy::swayed_by);
         if !frozen.is_empty() {
             let mut request = request.clone();
             self.turn().submit_event(self.event(&mut request, Kind::Probe), request, &mut frozen);

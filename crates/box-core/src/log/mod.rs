@@ -1,6 +1,7 @@
 //! The one ordered event log of a box, which decides each request with its history in view.
 
 mod actor;
+mod asking;
 mod permit;
 mod turn;
 
@@ -14,7 +15,8 @@ use parking_lot::{Condvar, Mutex, RwLock};
 
 pub use self::actor::Actor;
 pub use self::permit::{Permit, Unwritten};
-pub(crate) use self::turn::Permitter;
+pub(crate) use self::turn::{Pending, Permitter, Turn};
+use crate::approvals::{Desk, Shelves};
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::event::Event;
@@ -45,6 +47,8 @@ pub struct EventLog {
     /// How many times the rules have changed.
     edition: AtomicU64,
     runs: Mutex<Vec<Weak<Records>>>,
+    /// `None` where saved answers do not count either.
+    desk: Option<Arc<Desk>>,
 }
 
 struct State {
@@ -89,7 +93,16 @@ impl EventLog {
             remembered,
             edition,
             runs,
+            desk: None,
         })
+    }
+
+    fn with_desk(self, config: &Config) -> Self {
+        Self { desk: Some(Desk::new(Shelves::new(config)).into()), ..self }
+    }
+
+    pub fn desk(&self) -> Option<&Desk> {
+        self.desk.as_deref()
     }
 
     /// The box's own log. Also returns a notice for each new rule whose past the records cannot give.
@@ -97,7 +110,8 @@ impl EventLog {
         let private = config.private();
         let ledger = Ledger::read(&private)?;
         let clock = Clock::resume(ledger.clock.as_ref());
-        let log = Self::new(Some(&private), History::at(&private), ledger, clock)?;
+        let log = Self::new(Some(&private), History::at(&private), ledger, clock)?.with_desk(config);
+        log.desk.iter().for_each(|desk| desk.shelves.forget(None));
         let notices = log.reload(policy, config)?;
         Ok((log, notices))
     }
@@ -112,7 +126,7 @@ impl EventLog {
         }
         let ledger = Ledger::read(&private)?;
         let clock = Clock::resume(ledger.clock.as_ref());
-        let log = Self::new(None, History::Scratch(events), ledger, clock)?;
+        let log = Self::new(None, History::Scratch(events), ledger, clock)?.with_desk(config);
         log.reload(policy, config).map(|_| log)
     }
 
@@ -142,7 +156,18 @@ impl EventLog {
         let start = now - policy.reach().unwrap_or(0);
         if !new.is_empty() {
             self.runs.lock().iter().filter_map(Weak::upgrade).try_for_each(|run| run.unfold())?;
-            fill(&mut state.history, &records, start.max(ledger.reset), &policy, &new)?;
+            let filled = fill(&mut state.history, &records, start.max(ledger.reset), &policy, &new)?;
+            ledger.doubt(&policy, config, &filled.doubts);
+            let is_new = |request: &Event| {
+                state.flights.iter().all(|flight| flight.request.request != request.request)
+            };
+            let flights: Vec<_> = filled
+                .in_flight
+                .into_iter()
+                .filter(is_new)
+                .map(|request| Flight { request, thread: None, stand_in: None })
+                .collect();
+            state.flights.extend(flights);
         }
         let replayed = state.replayed || (policy.has_history() && !state.history.is_sound());
         if replayed && (!state.replayed || engine.heirs(&state.engine).contains(&None)) {

@@ -19,6 +19,8 @@ pub struct Permit {
     pub(super) quiet: bool,
     pub(super) matches: Arc<Matches>,
     pub(super) budgeted: bool,
+    /// Whether its action may have been begun.
+    pub(super) begun: bool,
 }
 
 impl Permit {
@@ -35,6 +37,11 @@ impl Permit {
     /// Whether other requests may wait for this one's outcome.
     pub fn is_budgeted(&self) -> bool {
         self.budgeted
+    }
+
+    /// While this is false, a permit that is dropped counts as unused.
+    pub fn set_begun(&mut self, begun: bool) {
+        self.begun = begun;
     }
 
     /// Logs how the action ended. On an error its result must be withheld from the sandbox.
@@ -82,7 +89,9 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         if self.event.is_some()
-            && let Err(error) = self.log(Outcome::Happened).and_then(|()| self.actor.flush())
+            && let Err(error) = self
+                .log(if self.begun { Outcome::Happened } else { Outcome::Failed })
+                .and_then(|()| self.actor.flush())
         {
             tracing::error!("an outcome was not logged: {error}");
         }

@@ -8,6 +8,7 @@ use parking_lot::MutexGuard;
 
 use super::{Actor, Flight, Permit, State, replay};
 use crate::Denial;
+use crate::approvals::Answers;
 use crate::denial::{Cause, Witness};
 use crate::event::{Event, Kind, Outcome, Request, Standing};
 use crate::policy::{Frozen, Matches, Policy};
@@ -31,6 +32,7 @@ pub(crate) struct Pending {
     pub(super) batched: bool,
     /// Whether others may have to wait for its outcome.
     pub(super) budgeted: bool,
+    pub(super) answers: Option<Answers>,
     pub matches: Result<Arc<Matches>, String>,
 }
 
@@ -38,6 +40,12 @@ pub(crate) struct Pending {
 pub(crate) enum Permitter {
     Rule(usize),
     Grant(&'static str),
+}
+
+impl Pending {
+    pub fn asks(&self) -> &[usize] {
+        self.matches.as_ref().map_or(&[], |matches| &matches.asks)
+    }
 }
 
 impl Permitter {
@@ -52,6 +60,10 @@ impl Permitter {
 impl<'a> Turn<'a> {
     pub(super) fn new(actor: &'a Actor) -> Self {
         Self { actor, state: actor.0.log.state.lock() }
+    }
+
+    pub(super) fn actor(&self) -> &'a Actor {
+        self.actor
     }
 
     pub(super) fn policy(&self) -> &Policy {
@@ -148,9 +160,18 @@ impl<'a> Turn<'a> {
         self.persist(&[event], flight.and_then(|flight| flight.stand_in))
     }
 
-    pub fn submit(&mut self, mut request: Request) -> Pending {
+    /// A `rehearsal` gets the verdict of the real request, and leaves no trace.
+    pub fn submit(&mut self, mut request: Request, rehearsal: bool) -> Pending {
         let event = self.actor.event(&mut request, Kind::Request);
-        self.submit_event(event, request, &mut Vec::new())
+        if rehearsal {
+            self.rehearse(event, request)
+        } else {
+            self.submit_event(event, request, &mut Vec::new())
+        }
+    }
+
+    pub(super) fn rehearse(&mut self, event: Event, request: Request) -> Pending {
+        self.evaluate(Event { kind: Kind::Probe, ..event }, request, true, &mut Vec::new())
     }
 
     pub fn probe(&mut self, mut request: Request) -> Pending {
@@ -158,39 +179,44 @@ impl<'a> Turn<'a> {
         self.submit_event(event, request, &mut Vec::new())
     }
 
-    pub(super) fn submit_event(
-        &mut self,
-        mut event: Event,
-        request: Request,
-        frozen: &mut Frozen,
-    ) -> Pending {
+    pub(super) fn submit_event(&mut self, event: Event, request: Request, frozen: &mut Frozen) -> Pending {
+        self.evaluate(event, request, self.actor.0.dry, frozen)
+    }
+
+    fn evaluate(&mut self, mut event: Event, request: Request, own: bool, frozen: &mut Frozen) -> Pending {
         self.stamp(&mut event);
         event.request = event.time;
-        let Request { subject, standing, quiet, unseen, unreadable, .. } = request;
+        let Request { subject, standing, quiet, unseen, unreadable, answers, .. } = request;
         let mut matches = match unreadable {
             true => Ok(Arc::default()),
-            false => self
-                .persist(&[&event], None)
-                .and_then(|()| self.state.engine.evaluate(&event, self.actor.0.dry, frozen)),
+            false => {
+                self.persist(&[&event], None).and_then(|()| self.state.engine.evaluate(&event, own, frozen))
+            }
         };
         if unseen && let Ok(matches) = &mut matches {
             *matches = self.policy().for_any_request(matches).into();
         }
         let standing = self.actor.0.paused.lock().clone().map_or(standing, Standing::Refused);
-        Pending { event, subject, standing, quiet, batched: false, budgeted: false, matches }
+        Pending { event, subject, standing, quiet, batched: false, budgeted: false, answers, matches }
     }
 
-    /// What permits the request, or why it is denied. A forbid beats any permit.
+    /// What permits the request, or why it is denied. A forbid beats a question, and that beats any permit.
     pub fn verdict(&self, pending: &Pending) -> Result<Permitter, Cause> {
+        self.with_questions(pending, self.unasked(pending), pending.asks())
+    }
+
+    /// The same, if no rule asked.
+    pub fn unasked(&self, pending: &Pending) -> Result<Permitter, Cause> {
         let matches = pending.matches.as_ref().map_err(|cause| Cause::Fault(cause.clone()))?;
         let reasons = || matches.forbids.iter().map(|&rule| self.policy().reason(rule).clone());
         match (matches.permits.first(), &pending.standing) {
             (_, Standing::Refused(own)) => {
                 Err(Cause::Forbidden { reasons: reasons().chain([own.clone()]).collect(), fixed: true })
             }
-            _ if !matches.forbids.is_empty() => {
-                Err(Cause::Forbidden { reasons: reasons().collect(), fixed: false })
-            }
+            _ if !matches.forbids.is_empty() => Err(Cause::Forbidden {
+                reasons: reasons().collect(),
+                fixed: matches.forbids.iter().any(|&rule| self.policy().binds(rule)),
+            }),
             (Some(&rule), _) => Ok(Permitter::Rule(rule)),
             (None, Standing::Granted(id)) => Ok(Permitter::Grant(id)),
             (None, _) => Err(Cause::NoPermit { remedy: pending.event.action.remedy() }),
@@ -198,9 +224,14 @@ impl<'a> Turn<'a> {
     }
 
     /// Whether a denial with this cause is recorded and not enforced.
-    pub(super) fn only_logs(&self, cause: &Cause) -> bool {
+    pub fn only_logs(&self, cause: &Cause) -> bool {
         self.policy().log_only
-            && matches!(cause, Cause::NoPermit { .. } | Cause::Forbidden { fixed: false, .. })
+            && match cause {
+                Cause::NoPermit { .. } => true,
+                Cause::Forbidden { fixed, .. } => !fixed,
+                Cause::Asks(asked) => !asked.binds,
+                Cause::Fault(_) => false,
+            }
     }
 
     fn record(
@@ -215,23 +246,33 @@ impl<'a> Turn<'a> {
         self.actor.0.records.decision(decision).map_err(|error| error.to_string())
     }
 
+    /// The past events behind the rules that forbid the request, or ask about it.
+    pub(super) fn witnesses(&mut self, pending: &Pending) -> Vec<Witness> {
+        let State { engine, history, clock, .. } = &mut *self.state;
+        let rules = pending
+            .matches
+            .as_ref()
+            .map_or(&[][..], |own| if own.forbids.is_empty() { &own.asks } else { &own.forbids });
+        let times =
+            engine.witnesses(&pending.event, rules).into_iter().filter(|&time| time != pending.event.request);
+        times
+            .filter_map(|time| history.get(time))
+            .map(|event| Witness::new(&event, clock.on_the_wall(event.time)))
+            .collect()
+    }
+
     /// Adds what the history has to say, and records the denial.
     fn explain(&mut self, pending: &Pending, cause: Cause, enforced: bool) -> (Denial, Result<(), String>) {
-        let State { engine, history, clock, .. } = &mut *self.state;
         let mut denial = Denial::new(pending.subject.clone(), cause);
-        if let Ok(matches) = &pending.matches
-            && !matches!(pending.standing, Standing::Refused(_))
-            && engine.policy.depends_on_history(&pending.event)
+        if !matches!(pending.standing, Standing::Refused(_))
+            && pending.matches.is_ok()
+            && self.policy().depends_on_history(&pending.event)
         {
-            let times = engine.witnesses(&pending.event, &matches.forbids);
-            let past = times
-                .into_iter()
-                .filter(|&time| time != pending.event.request)
-                .filter_map(|time| history.get(time));
-            denial.because = past.map(|event| Witness::new(&event, clock.on_the_wall(event.time))).collect();
+            denial.because = self.witnesses(pending);
+            // A launch is also denied for what its other action says.
+            let denies = self.unasked(pending).is_err() || !pending.asks().is_empty();
             let granted = matches!(pending.standing, Standing::Granted(_));
-            let denies = !matches.forbids.is_empty() || (!granted && matches.permits.is_empty());
-            denial.retry_after = denies.then(|| engine.wait(&pending.event, granted)).flatten();
+            denial.retry_after = denies.then(|| self.state.engine.wait(&pending.event, granted)).flatten();
         }
         let grounds = Grounds {
             reason: denial.to_string(),
@@ -264,7 +305,7 @@ impl<'a> Turn<'a> {
                 let recorded = self.record(&pending, permitter.id(&policy), None);
                 (permitter, recorded.and_then(|()| if pending.batched { Ok(()) } else { self.actor.flush() }))
             }
-            Err(cause) if self.only_logs(&cause) => {
+            Err(cause) if !dry && self.only_logs(&cause) => {
                 (Permitter::Grant("log_only"), self.explain(&pending, cause, false).1)
             }
             Err(cause) => return Err(self.deny(pending, cause)),
@@ -285,6 +326,7 @@ impl<'a> Turn<'a> {
             quiet,
             matches,
             budgeted,
+            begun: true,
         })
     }
 }

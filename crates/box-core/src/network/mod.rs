@@ -26,7 +26,7 @@ const CODE_HOSTS: &str = "github.com gitlab.com bitbucket.org codeberg.org";
 pub static COMMON_HOSTS: LazyLock<Vec<&str>> =
     LazyLock::new(|| DOWNLOADS.split(' ').chain(CODE_HOSTS.split(' ')).collect());
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Mode {
     #[default]
     Blocked,
@@ -67,6 +67,14 @@ fn any(patterns: &[HostPattern], host: &Host, port: u16) -> bool {
 }
 
 impl Network {
+    /// Adds another file's hosts.
+    pub(crate) fn add(&mut self, other: Self) {
+        self.allow.extend(other.allow);
+        self.deny.extend(other.deny);
+        self.allow_private.extend(other.allow_private);
+        self.passthrough.extend(other.passthrough);
+    }
+
     /// For whatever could be sent to the host.
     pub fn standing(&self, host: &Host, port: u16) -> Standing {
         if any(&self.deny, host, port) {

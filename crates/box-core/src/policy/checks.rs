@@ -32,6 +32,9 @@ pub(super) fn rule(rule: &Rule, home: &Path) -> Result<(), Mistake> {
     if rule.actions.is_empty() {
         return Err(never_raised());
     }
+    if rule.asks() && !(rule.forbids() && matches!(rule.cedar.annotation("ask"), Some("" | "human"))) {
+        return Err(Mistake::new("only a forbid can ask", "put `@ask` or `@ask(\"human\")` on a forbid"));
+    }
     if rule.shape.reads().contains(&&Read::Output) {
         return Err(Mistake::new(
             "the rule cannot be enforced: a request is decided before it has `context.output`",
@@ -49,32 +52,36 @@ pub(super) fn rule(rule: &Rule, home: &Path) -> Result<(), Mistake> {
         return Ok(());
     }
     let on_files = rule.actions.iter().all(|action| action.is_file());
-    let mut mistake = Ok(());
+    let (on_some_files, mut mistake) = (rule.actions.iter().any(|action| action.is_file()), Ok(()));
     rule.shape.tests(true, &mut |test, _| {
         if mistake.is_ok() {
-            mistake = spelling(test, on_files, home);
+            // In a rule for files and requests alike, only a path in the home is surely a file's.
+            mistake =
+                spelling(test, on_files || (on_some_files && within(Path::new(test.prefix()), home)), home);
         }
     });
     mistake?;
     // A permit that cannot match only denies. A rule for several hosts may list both spellings.
     for field in ["path", "program_path", "cwd"]
         .into_iter()
-        .filter(|&field| rule.forbids() && (on_files || field != "path"))
+        .filter(|&field| rule.forbids() && (on_some_files || field != "path"))
     {
         let tests = rule.shape.positive_tests(field);
         for test in &tests {
             if let Some(real) =
                 through_link(test, home).filter(|real| !tests.iter().any(|other| other.prefix() == real))
             {
-                let cause = format!(
-                    "\"{}\" can never match: it leads through a link, and rules see true paths",
-                    test.prefix()
-                );
-                return Err(Mistake::new(cause, format!("write \"{real}\"")));
+                return Err(linked(test, &real));
             }
         }
     }
     Ok(())
+}
+
+fn linked(test: &Test, real: &str) -> Mistake {
+    let cause =
+        format!("\"{}\" can never match: it leads through a link, and rules see true paths", test.prefix());
+    Mistake::new(cause, format!("write \"{real}\""))
 }
 
 /// The true spelling of a test's literal start, if that is another.
@@ -103,6 +110,20 @@ pub(super) fn leaf(leaf: &Leaf, home: &Path) -> Result<(), Mistake> {
             if let (Some(field), Some(text)) = (name.strip_prefix("input."), value.as_str()) {
                 let test = Test { field: field.to_owned(), pieces: vec![text.to_owned()] };
                 spelling(&test, action.is_file(), home)?;
+                let is_path =
+                    (field == "path" && action.is_file()) || ["program_path", "cwd"].contains(&field);
+                // What is read or written is the link's target.
+                let whole = Test {
+                    field: if matches!(action, Action::FsRead | Action::FsWrite) {
+                        "target".into()
+                    } else {
+                        field.into()
+                    },
+                    ..test
+                };
+                if let Some(real) = is_path.then(|| through_link(&whole, home)).flatten() {
+                    return Err(linked(&whole, &real));
+                }
             }
         }
     }
@@ -120,7 +141,17 @@ fn spelling(test: &Test, on_files: bool, home: &Path) -> Result<(), Mistake> {
         "path" if !written.starts_with(['/', '~', '*']) && !on_files => {
             never("paths start with a slash", instead(&format!("/{written}")))
         }
+        "path" if !on_files && written.contains('?') => {
+            never("a URL's path has no query", "test `query` separately".into())
+        }
         "path" if !on_files => Ok(()),
+        "source"
+            if !["agent", "tool.", "mcp.", "fetch."].iter().any(|own| {
+                test.prefix().starts_with(own) || (!test.is_exact() && own.starts_with(test.prefix()))
+            }) =>
+        {
+            never("no sandbox is called that", "write `agent`, `tool.NAME` or `mcp.NAME`".into())
+        }
         "program" if written.contains('/') => {
             never("`program` is a base name", "test `program_path` instead".into())
         }

@@ -219,7 +219,7 @@ fn verdicts_and_determining_rules_match_on_the_whole_corpus() {
             continue;
         };
         let policy = Arc::new(policy(lowered));
-        let file = SourceFile { path: "policy.dw".into(), text: case.policy.clone() };
+        let file = SourceFile::new("policy.dw".into(), case.policy.clone());
         assert_eq!(outline::of(&file).unwrap().rules.len(), policy.rules.len(), "{}", case.name);
         policy.leaves.iter().for_each(|leaf| forms[usize::from(leaf.formula.is_some())] += 1);
         for trace in &case.traces {
@@ -264,7 +264,7 @@ fn what_the_corpus_rejects_is_refused() {
     let rejected = cases().1;
     assert!(rejected.len() > 250);
     for case in rejected {
-        let valid = outline::of(&SourceFile { path: "policy.dw".into(), text: case.policy.clone() }).is_ok()
+        let valid = outline::of(&SourceFile::new("policy.dw".into(), case.policy.clone())).is_ok()
             && case.lower().is_some_and(|lowered| Validator::new().validate(&lowered).validation_passed());
         assert!(!valid, "{}", case.name);
     }

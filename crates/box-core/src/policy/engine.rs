@@ -106,12 +106,18 @@ impl Engine {
         Ok((slice, truths))
     }
 
-    /// The verdict that a probe would get as a request, unless that depends on the requests in flight.
-    pub fn foresee(&mut self, probe: &Event, granted: bool, now: i64, flights: &[&Event]) -> Option<bool> {
+    /// Whether a probe would be let through as a request, and which rules would ask, unless that depends on the requests in flight.
+    pub fn foresee(
+        &mut self,
+        probe: &Event,
+        granted: bool,
+        now: i64,
+        flights: &[&Event],
+    ) -> Option<(bool, Vec<usize>)> {
         let Ok((slice, mut truths)) =
             self.truths(probe, Outlook { now, own: true, flights }, &mut Vec::new())
         else {
-            return Some(false);
+            return Some(Default::default());
         };
         let unsettled: Vec<_> = (0..truths.len()).filter(|&index| truths[index].is_none()).collect();
         if unsettled.len() > MAX_UNSETTLED {
@@ -123,21 +129,31 @@ impl Engine {
                 .enumerate()
                 .for_each(|(bit, &index)| truths[index] = Some(choice >> bit & 1 == 1));
             let matches = self.slices[slice].evaluate(probe, &truths, &self.policy);
-            matches
-                .is_ok_and(|matches| matches.forbids.is_empty() && (granted || !matches.permits.is_empty()))
+            let verdict = |own: Arc<Matches>| {
+                own.forbids.is_empty().then(|| (granted || !own.permits.is_empty(), own.asks.clone()))
+            };
+            matches.ok().and_then(verdict).unwrap_or_default()
         });
-        verdicts.next().filter(|&first| verdicts.all(|other| other == first))
+        verdicts.next().filter(|first| verdicts.all(|other| other == *first))
     }
 
     /// The seconds after which a denied request would be permitted, if nothing else happened meanwhile.
     pub fn wait(&mut self, denied: &Event, granted: bool) -> Option<u64> {
         let probe = Event { kind: Kind::Probe, ..denied.clone() };
-        let (mut early, mut late) = (0, self.policy.reach()? / SECOND + 1);
-        let mut permits =
-            |seconds| self.foresee(&probe, granted, probe.time + seconds * SECOND, &[]) == Some(true);
-        if !permits(late) {
-            return None;
+        // One rule can lapse into a permit before another lapses into a denial.
+        let mut moments = Vec::new();
+        for (leaf, monitor) in self.policy.leaves.iter().zip(&self.monitors) {
+            let lapses = monitor
+                .witnesses(leaf, denied)
+                .into_iter()
+                .map(|time| (time + leaf.reach - denied.time) / SECOND);
+            moments.extend(lapses.chain([leaf.reach / SECOND + 1]).filter(|&seconds| seconds > 0));
         }
+        moments.sort_unstable();
+        let mut permits = |seconds| {
+            self.foresee(&probe, granted, probe.time + seconds * SECOND, &[]) == Some((true, Vec::new()))
+        };
+        let (mut early, mut late) = (0, moments.into_iter().find(|&seconds| permits(seconds))?);
         while late - early > 1 {
             let middle = early.midpoint(late);
             *(if permits(middle) { &mut late } else { &mut early }) = middle;

@@ -29,6 +29,8 @@ pub(super) struct Sought {
     wildcards: Vec<String>,
     /// Whether one more such event can only help to permit.
     pub loosens: bool,
+    /// Whether it is a failure that is looked for and not counted. Nothing waits for that, or presumes it.
+    pub unexpected: bool,
 }
 
 /// An entity of the box's own is told from others by its id alone.
@@ -58,11 +60,19 @@ impl Sought {
             kind: predicate.kind.clone(),
             literals: literals.collect(),
             loosens,
+            unexpected: false,
         }
     }
 
     pub fn literal(&self, name: &str) -> Option<&str> {
         self.literals.iter().find(|(own, _)| own == name).and_then(|(_, value)| value.as_str())
+    }
+
+    fn is_failure(&self) -> bool {
+        let fails = |(name, value): &(String, Value)| name == "output.status" && value.as_int() >= Some(400);
+        self.kind == Kind::Error.name()
+            || self.literals.iter().any(fails)
+            || self.literal("output.reply").is_some_and(|own| own.ends_with("error"))
     }
 
     /// The members of `input` or the like that it looks at.
@@ -85,6 +95,7 @@ impl Sought {
         let event = occurrence.event();
         let presumed = |name: &str| {
             !self.loosens
+                && !self.unexpected
                 && PRESUMED.iter().any(|own| name.strip_prefix("output.") == Some(own))
                 && event.is_unanswered()
         };
@@ -139,6 +150,7 @@ impl Leaf {
             request_fields: Vec::new(),
         };
         leaf.study(&field.condition.condition, 0, permits);
+        leaf.sought.iter_mut().for_each(|sought| sought.unexpected = !leaf.counts && sought.is_failure());
         leaf.formula = Formula::compile(&field.condition.condition, &leaf.sought);
         leaf.selective |= leaf.formula.is_some();
         leaf
@@ -213,7 +225,10 @@ impl Leaf {
 
     /// Whether the outcome of a request in flight could change its value.
     pub fn awaits(&self, request: &Event) -> bool {
-        self.seeks(request, Kind::Response) || self.seeks(request, Kind::Error)
+        let ends_as = |sought: &Sought| {
+            [Kind::Response, Kind::Error].into_iter().any(|kind| sought.may_match_input(request, kind))
+        };
+        self.sought.iter().any(|sought| !sought.unexpected && ends_as(sought))
     }
 
     /// If it is a response that was never seen: that response, with the output that counts against the sandbox.
@@ -221,7 +236,9 @@ impl Leaf {
         if !response.is_unanswered() {
             return None;
         }
-        let counted = |sought: &&Sought| !sought.loosens && sought.may_match_input(response, Kind::Response);
+        let counted = |sought: &&Sought| {
+            !sought.loosens && !sought.unexpected && sought.may_match_input(response, Kind::Response)
+        };
         let mut literals = self.sought.iter().filter(counted).flat_map(|sought| &sought.literals);
         let output = literals.find_map(|(name, value)| {
             let field = PRESUMED.into_iter().find(|own| name.strip_prefix("output.") == Some(own));

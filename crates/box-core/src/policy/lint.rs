@@ -44,7 +44,7 @@ impl Policy {
     /// All warnings, with the alarms first.
     pub fn warnings(&self, home: &Path) -> Vec<LoadError> {
         let mut warnings = self.alarms();
-        for (index, rule) in self.rules.iter().enumerate() {
+        for (index, rule) in self.rules.iter().enumerate().filter(|(_, rule)| !rule.actions.is_empty()) {
             let mistakes = rule
                 .literal_mistakes(home)
                 .into_iter()
@@ -81,7 +81,14 @@ impl Policy {
                 let cause = "this budget is written as a permit, so it limits nothing that a grant or another permit allows";
                 warn("temporal", cause, "write a `forbid` that holds once the budget is spent");
             }
-            if leaf.counts && leaf.sought.iter().any(|sought| sought.kind == Kind::Request.name()) {
+            let is_own = |sought: &super::leaf::Sought| {
+                sought.action.is_some_and(|action| self.rules[index].actions.contains(&action))
+            };
+            if leaf
+                .sought
+                .iter()
+                .any(|sought| sought.kind == Kind::Request.name() && (leaf.counts || is_own(sought)))
+            {
                 warn(
                     "::request",
                     "`::request` also counts denied requests, and this one",
@@ -166,7 +173,7 @@ impl Rule {
 
     /// True only if it matches whatever `other` matches.
     fn covers(&self, other: &Self) -> bool {
-        self.cedar.annotation("ask").is_none()
+        !self.asks()
             && other.actions.iter().all(|action| self.actions.contains(action))
             && implies(&other.shape, &self.shape, &Cell::new(FUEL))
     }

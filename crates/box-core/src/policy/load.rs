@@ -15,6 +15,7 @@ use super::shape::Shape;
 use super::{Policy, Rule, checks, outline, schema};
 use crate::event::Action;
 use crate::mcp::namespace_of;
+use crate::source::Mistake;
 use crate::{LoadError, Reason, SourceFile};
 
 impl Policy {
@@ -27,6 +28,14 @@ impl Policy {
     ) -> Result<Self, LoadError> {
         let outline = outline::of(file)?;
         let offset_of = |index: usize| outline.rules.get(index).map_or(0, |span| span.start);
+        // At the literal that it quotes, if it does.
+        let place = |index: usize, mistake: Mistake| {
+            let literal = mistake.cause.strip_prefix('"').and_then(|rest| rest.split('"').next());
+            let within = literal
+                .zip(outline.rules.get(index))
+                .and_then(|(literal, span)| file.text[span.clone()].find(literal));
+            mistake.at(file, offset_of(index) + within.unwrap_or(0))
+        };
         let mut tools = Vec::new();
         for &(namespace, name, offset) in &outline.tools {
             let known: Vec<_> = servers.iter().map(|server| namespace_of(server)).collect();
@@ -51,14 +60,16 @@ impl Policy {
         let mut ids = HashMap::new();
         for (index, rule) in policy.rules.iter().enumerate() {
             let offset = offset_of(index);
-            checks::rule(rule, home).map_err(|mistake| mistake.at(file, offset))?;
-            if let Some(first) = ids.insert(&rule.reason.id, offset) {
+            checks::rule(rule, home).map_err(|mistake| place(index, mistake))?;
+            if rule.reason.id == crate::approvals::UNMATCHED {
+                return Err(file.error(offset, "this id is the box's own", "choose another"));
+            } else if let Some(first) = ids.insert(&rule.reason.id, offset) {
                 let cause = format!("duplicate @id \"{}\", first at {}", rule.reason.id, file.place(first));
                 return Err(file.error(offset, cause, "give each rule its own @id"));
             }
         }
         for leaf in &policy.leaves {
-            checks::leaf(leaf, home).map_err(|mistake| mistake.at(file, offset_of(leaf.rule)))?;
+            checks::leaf(leaf, home).map_err(|mistake| place(leaf.rule, mistake))?;
         }
         if !tools.is_empty() {
             let others =
@@ -82,13 +93,14 @@ impl Policy {
                 rules[rule].shape.polarity(&field.id).map(|helps| helps != rules[rule].forbids()),
             )
         });
+        let asking = rules.iter().filter(|rule| rule.asks()).flat_map(|rule| rule.actions.clone()).collect();
         Ok(Self {
             leaves: leaves.collect(),
+            asking,
             rules,
             labels,
             lowered: Some(lowered),
-            log_only: false,
-            source: None,
+            ..Self::default()
         })
     }
 }
@@ -156,5 +168,5 @@ fn rule(lowered: &LoweredPolicySet, cedar_id: &str) -> Option<Rule> {
         id: cedar.annotation("id").unwrap_or(cedar_id).to_owned().into(),
         description: cedar.annotation("description").map(|text| text.to_owned().into()),
     };
-    Some(Rule { shape: Shape::of_policy(&json), reason, actions, cedar })
+    Some(Rule { shape: Shape::of_policy(&json), reason, actions, cedar, binds: false })
 }

@@ -5,6 +5,7 @@ mod checks;
 mod corpus_tests;
 mod engine;
 mod formula;
+mod join;
 mod leaf;
 mod lint;
 mod load;
@@ -25,6 +26,7 @@ use cedar_policy::Effect;
 use dogwood_language::LoweredPolicySet;
 
 pub(crate) use self::engine::{Engine, Frozen};
+pub(crate) use self::join::Origin;
 use self::leaf::Leaf;
 use self::shape::Shape;
 pub(crate) use self::slice::Matches;
@@ -46,11 +48,17 @@ struct Rule {
     reason: Reason,
     actions: Vec<Action>,
     shape: Shape,
+    /// Whether it is a layer's, which `log_only` does not lift.
+    binds: bool,
 }
 
 impl Rule {
     fn forbids(&self) -> bool {
         self.cedar.effect() == Effect::Forbid
+    }
+
+    fn asks(&self) -> bool {
+        self.cedar.annotation("ask").is_some()
     }
 
     fn may_match(&self, operation: FileOperation) -> bool {
@@ -82,11 +90,15 @@ pub(crate) struct NamedPath<'a> {
 #[derive(Default)]
 pub struct Policy {
     rules: Vec<Rule>,
+    /// The actions of the rules that ask.
+    asking: Vec<Action>,
     leaves: Vec<Leaf>,
     labels: Vec<String>,
     lowered: Option<LoweredPolicySet>,
     /// Whether its denials are only recorded.
     pub log_only: bool,
+    /// Whether what no rule covers is a question.
+    pub(crate) asks_unmatched: bool,
     /// Its text, and where each rule is in that.
     source: Option<(crate::SourceFile, Vec<std::ops::Range<usize>>)>,
 }
@@ -101,9 +113,11 @@ impl Policy {
     pub fn written(&self) -> impl Iterator<Item = (&str, bool, String, &str)> {
         let spans =
             self.source.iter().flat_map(|(file, spans)| spans.iter().map(move |span| (file, span.clone())));
-        self.rules.iter().zip(spans).map(|(rule, (file, span))| {
-            (&*rule.reason.id, rule.forbids(), file.place(span.start), &file.text[span])
-        })
+        self.rules.iter().zip(spans).filter(|(rule, _)| !rule.actions.is_empty()).map(
+            |(rule, (file, span))| {
+                (&*rule.reason.id, rule.forbids(), file.place(span.start), &file.text[span])
+            },
+        )
     }
 
     /// Where the rule with this id is written.
@@ -114,6 +128,19 @@ impl Policy {
 
     pub(crate) fn reason(&self, rule: usize) -> &Reason {
         &self.rules[rule].reason
+    }
+
+    pub(crate) fn is_for_a_human(&self, rule: usize) -> bool {
+        self.rules[rule].cedar.annotation("ask") == Some("human")
+    }
+
+    pub(crate) fn binds(&self, rule: usize) -> bool {
+        self.rules[rule].binds
+    }
+
+    /// Whether a request for this action could be a question. The actions that are decided together count as one.
+    pub fn may_ask(&self, action: Action) -> bool {
+        self.asks_unmatched || self.asking.iter().any(|&own| own.family() == action.family())
     }
 
     /// Whether the history must keep this event.
@@ -155,12 +182,18 @@ impl Policy {
         self.leaves_deciding(action).next().is_some()
     }
 
-    /// Whether a block both decides this request and looks for its outcome. Two such requests at
-    /// once could each be decided without the other.
+    /// Whether others may have to wait for its outcome, since a block that decides such requests, or counts
+    /// messages, looks for that.
     pub(crate) fn is_budgeted(&self, request: &Event) -> bool {
-        self.leaves
-            .iter()
-            .any(|leaf| leaf.awaits(request) && self.consults(leaf, request) && request.responds())
+        let minds =
+            |leaf: &Leaf| (leaf.counts && request.action.is_message()) || self.consults(leaf, request);
+        self.leaves.iter().any(|leaf| leaf.awaits(request) && minds(leaf) && request.responds())
+    }
+
+    /// Whether it may have to wait for others. Two such requests at once could each be decided without the other.
+    pub(crate) fn may_hold(&self, request: &Event) -> bool {
+        let minds = |leaf: &Leaf| (leaf.counts && request.action.is_message()) || leaf.awaits(request);
+        self.leaves.iter().any(|leaf| minds(leaf) && self.consults(leaf, request) && request.responds())
     }
 
     /// For an action that is under way: the blocks that its own events can have turned against it.
@@ -192,8 +225,10 @@ impl Policy {
 
     /// Whether a forbid matches the request whoever makes it and whatever the history.
     pub(crate) fn always_forbids(&self, request: &crate::Request) -> bool {
-        let mut forbids =
-            self.rules.iter().filter(|rule| rule.forbids() && rule.actions.contains(&request.action));
+        let mut forbids = self
+            .rules
+            .iter()
+            .filter(|rule| rule.forbids() && !rule.asks() && rule.actions.contains(&request.action));
         !self.log_only
             && forbids.any(|rule| rule.shape.holds(|field| request.input.get(field)?.as_str()) == Some(true))
     }

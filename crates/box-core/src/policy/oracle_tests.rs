@@ -93,7 +93,7 @@ fn verdicts_and_determining_rules_match_the_interpreter() {
     for seed in 0..150 {
         let rng = &mut Rng::with_seed(seed);
         let text: String = (0..rng.u8(1..6)).map(|_| random_rule(rng)).collect();
-        let file = SourceFile { path: "policy.dw".into(), text };
+        let file = SourceFile::new("policy.dw".into(), text);
         let policy = Arc::new(Policy::load(&file, labels.clone(), &[], Path::new("/home/u")).unwrap());
         let mut oracle = Authorizer::new(load::validated(&file, &labels, &[]).unwrap());
         let mut engine = Engine::new(policy.clone()).unwrap();

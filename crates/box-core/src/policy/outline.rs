@@ -11,6 +11,8 @@ const PREFIXES: [&str; 6] = ["if", "formerly", "previous", "since", "exists", "w
 #[derive(Default)]
 pub(super) struct Outline<'a> {
     pub rules: Vec<std::ops::Range<usize>>,
+    /// The name and the offset of each.
+    pub macros: Vec<(&'a str, usize)>,
     /// Each action outside `Box`: its namespace, its name as it is written, and its offset.
     pub tools: Vec<(&'a str, &'a str, usize)>,
 }
@@ -35,7 +37,17 @@ pub(super) fn of(file: &SourceFile) -> Result<Outline<'_>, LoadError> {
         }
         if !in_statement && byte.is_ascii_graphic() {
             in_statement = true;
-            if !text[offset..].starts_with("def") {
+            if text[offset..].starts_with("def") {
+                // As in `def temporal NAME`, where a comment can stand between the words.
+                let head = text[offset..].lines().map(|line| line.split("//").next().unwrap_or_default());
+                let words = head
+                    .flat_map(|line| line.split_inclusive(|c: char| !c.is_alphanumeric() && c != '_'))
+                    .filter(|word| !word.trim().is_empty());
+                let name = words
+                    .map(|word| word.trim_end_matches(|c: char| !c.is_alphanumeric() && c != '_'))
+                    .nth(2);
+                outline.macros.push((name.unwrap_or_default(), offset));
+            } else {
                 outline.rules.push(offset..text.len());
             }
         }

@@ -21,6 +21,8 @@ const MAX_REMEMBERED_BYTES: usize = 1024;
 pub(crate) struct Matches {
     pub permits: Vec<usize>,
     pub forbids: Vec<usize>,
+    /// The `@ask` rules that match, which are not among those.
+    pub asks: Vec<usize>,
 }
 
 /// All that the rules of an action can tell about a request.
@@ -32,7 +34,8 @@ struct Observed {
 
 pub(super) struct Slice {
     pub action: Action,
-    policies: PolicySet,
+    /// The rules that decide, and those that ask.
+    policies: [PolicySet; 2],
     /// Indices of the policy's temporal blocks that these rules use.
     pub leaves: Vec<usize>,
     tests: Vec<Test>,
@@ -45,11 +48,13 @@ pub(super) struct Slice {
 impl Slice {
     pub fn new(action: Action, policy: &Policy) -> Self {
         let (rules, leaves) = (&policy.rules, policy.leaves_deciding(action).collect());
-        let mut policies = PolicySet::new();
+        let mut policies = [PolicySet::new(), PolicySet::new()];
         let mut tests = Vec::new();
         let mut fields = Some(Vec::new());
         for rule in rules.iter().filter(|rule| rule.actions.contains(&action)) {
-            policies.add(rule.cedar.clone()).expect("the rules came from one set of static rules");
+            policies[usize::from(rule.asks())]
+                .add(rule.cedar.clone())
+                .expect("the rules came from one set of static rules");
             rule.shape.tests(true, &mut |test, _| {
                 if !tests.contains(test) {
                     tests.push(test.clone());
@@ -108,14 +113,14 @@ impl Slice {
         Some(Observed { truths, values })
     }
 
-    fn in_small_units(&self) -> Result<PolicySet, String> {
+    fn in_small_units(policies: &PolicySet) -> Result<PolicySet, String> {
         let scale = |policy: &cedar_policy::Policy| {
             let mut json = policy.to_json().map_err(|error| error.to_string())?;
             super::tools::in_small_units(&mut json["conditions"])?;
             cedar_policy::Policy::from_json(Some(policy.id().clone()), json)
                 .map_err(|error| error.to_string())
         };
-        let policies = self.policies.policies().map(scale).collect::<Result<Vec<_>, _>>()?;
+        let policies = policies.policies().map(scale).collect::<Result<Vec<_>, _>>()?;
         PolicySet::from_policies(policies).map_err(|error| error.to_string())
     }
 
@@ -126,18 +131,13 @@ impl Slice {
         policy: &Policy,
     ) -> Result<Matches, String> {
         let (event, surroundings) = (request.event(), request.surroundings());
-        if self.policies.is_empty() {
+        if self.policies.iter().all(PolicySet::is_empty) {
             return Ok(Matches::default());
         }
-        let scaled = event
-            .input
-            .iter()
-            .any(|(_, value)| value.has_fraction())
-            .then(|| self.in_small_units())
-            .transpose()?;
-        let context = match (surroundings, &scaled) {
+        let scaled = event.input.iter().any(|(_, value)| value.has_fraction());
+        let context = match (surroundings, scaled) {
             (Some(own), _) => own.context.clone(),
-            (_, Some(_)) => {
+            (_, true) => {
                 let input = schema::record_in_small_units(&event.input);
                 vec![("input".into(), input.ok_or("a number is too large to be beside a fraction")?)]
             }
@@ -169,21 +169,23 @@ impl Slice {
             surroundings.map_or((principal, resource), |own| (own.principal.clone(), own.resource.clone()));
         let request =
             Request::new(principal, action, resource, context, None).map_err(|error| error.to_string())?;
-        let response = Authorizer::new().is_authorized(
-            &request,
-            scaled.as_ref().unwrap_or(&self.policies),
-            surroundings.map_or(&Entities::empty(), |own| &own.entities),
-        );
-        // Cedar skips a rule that fails, even a forbid.
-        if let Some(error) = response.diagnostics().errors().next() {
-            return Err(error.to_string());
-        }
-        let determining: Vec<_> = response.diagnostics().reason().collect();
-        let mut matches = Matches::default();
-        for (index, rule) in policy.rules.iter().enumerate() {
-            if determining.contains(&rule.cedar.id()) {
+        let (mut matches, none) = (Matches::default(), Entities::empty());
+        for policies in self.policies.iter().filter(|policies| !policies.is_empty()) {
+            let scaled = scaled.then(|| Self::in_small_units(policies)).transpose()?;
+            let entities = surroundings.map_or(&none, |own| &own.entities);
+            let response =
+                Authorizer::new().is_authorized(&request, scaled.as_ref().unwrap_or(policies), entities);
+            // Cedar skips a rule that fails, even a forbid.
+            if let Some(error) = response.diagnostics().errors().next() {
+                return Err(error.to_string());
+            }
+            let determining: Vec<_> = response.diagnostics().reason().collect();
+            for (index, rule) in
+                policy.rules.iter().enumerate().filter(|(_, rule)| determining.contains(&rule.cedar.id()))
+            {
                 match rule.cedar.effect() {
                     Effect::Permit => matches.permits.push(index),
+                    Effect::Forbid if rule.asks() => matches.asks.push(index),
                     Effect::Forbid => matches.forbids.push(index),
                 }
             }

@@ -141,7 +141,7 @@ impl Tally {
             (reading.latest, reading.range) =
                 (Some(u64::MAX), (reading.range.0 + own, reading.range.1 + own));
         }
-        for flight in outlook.flights {
+        for flight in outlook.flights.iter().filter(|_| !pattern.sought.unexpected) {
             let outcome = |kind| pattern.foresee(flight, kind, &key);
             if let Some((least, most)) = outcome(Kind::Response).or_else(|| outcome(Kind::Error)) {
                 reading.pending = true;

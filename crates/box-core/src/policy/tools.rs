@@ -132,17 +132,17 @@ impl Policy {
 
     /// Whether a request with these matches would be denied whatever the history, and whoever were asked.
     pub(crate) fn never_permits(&self, request: &Event, matches: &Matches, granted: bool) -> bool {
-        let varies = |rule: usize| {
-            self.leaves.iter().any(|leaf| leaf.rule == rule)
-                || self.rules[rule].cedar.annotation("ask").is_some()
-        };
+        let varies = |rule: usize| self.leaves.iter().any(|leaf| leaf.rule == rule);
         let could_permit = |index: usize| {
             let rule = &self.rules[index];
             !rule.forbids()
                 && rule.could_decide(request, &[])
                 && (varies(index) || !matches.forbids.is_empty())
         };
-        let permitted = granted || !matches.permits.is_empty() || (0..self.rules.len()).any(could_permit);
+        let permitted = granted
+            || self.asks_unmatched
+            || !matches.permits.is_empty()
+            || (0..self.rules.len()).any(could_permit);
         !self.log_only && (matches.forbids.iter().any(|&rule| !varies(rule)) || !permitted)
     }
 }
@@ -153,13 +153,14 @@ pub(super) fn only(
     spans: &[std::ops::Range<usize>],
     keep: impl Fn(usize) -> bool,
 ) -> SourceFile {
-    let mut text = file.text.clone();
+    let mut file = file.clone();
+    let text = &mut file.text;
     for (_, span) in spans.iter().enumerate().filter(|(index, _)| !keep(*index)) {
         let blank: String =
             text[span.clone()].bytes().map(|byte| if byte == b'\n' { '\n' } else { ' ' }).collect();
         text.replace_range(span.clone(), &blank);
     }
-    SourceFile { path: file.path.clone(), text }
+    file
 }
 
 /// Cedar has no fractions. So that comparing one is exact, a rule's numbers are put in the same small units.

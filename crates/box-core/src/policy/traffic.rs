@@ -100,7 +100,11 @@ impl Policy {
     pub(crate) fn for_any_request(&self, matches: &Matches) -> Matches {
         let general =
             |rules: &[usize]| rules.iter().copied().filter(|&rule| !self.looks_inside(rule)).collect();
-        Matches { permits: general(&matches.permits), forbids: general(&matches.forbids) }
+        Matches {
+            permits: general(&matches.permits),
+            forbids: general(&matches.forbids),
+            asks: general(&matches.asks),
+        }
     }
 
     /// A rule that could refuse or count some of the requests in a tunnel, if it saw them.

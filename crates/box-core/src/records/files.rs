@@ -1,7 +1,7 @@
 //! The files that hold a box's records, and their rotation.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
@@ -40,14 +40,28 @@ impl Part {
         })
     }
 
+    /// Its last few lines.
+    pub(crate) fn tail(&self) -> Vec<serde_json::Value> {
+        let read = || {
+            let (mut file, mut text) = (File::open(&self.path)?, Vec::new());
+            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(32 << 10)))?;
+            file.read_to_end(&mut text).map(|_| text)
+        };
+        read()
+            .unwrap_or_default()
+            .split(|&byte| byte == b'\n')
+            .filter_map(|line| serde_json::from_slice(line).ok())
+            .collect()
+    }
+
     pub(super) fn modified(&self) -> Option<Timestamp> {
         self.path.metadata().ok()?.modified().ok()?.try_into().ok()
     }
 
-    /// Its whole lines, with their newlines. A part that has just been rotated away has none.
-    pub(super) fn each_line(&self, mut visit: impl FnMut(&[u8])) -> io::Result<()> {
+    /// Visits its whole lines, with their newlines, and says whether more follows them. A part that has just been rotated away has none.
+    pub(super) fn each_line(&self, mut visit: impl FnMut(&[u8])) -> io::Result<bool> {
         let mut file = match File::open(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
             file => BufReader::new(file?),
         };
         let mut line = Vec::new();
@@ -55,7 +69,7 @@ impl Part {
             visit(&line);
             line.clear();
         }
-        Ok(())
+        Ok(!line.is_empty())
     }
 }
 

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use serde::{Serialize, Serializer};
 
 use self::writer::Writer;
+use crate::approvals::Question;
 use crate::config::Overrides;
 use crate::denial::Witness;
 use crate::event::{Action, Event, Fields, Value};
@@ -88,7 +89,9 @@ fn as_text<S: Serializer>(time: &i64, serializer: S) -> Result<S::Ok, S::Error> 
 }
 
 fn clipped<S: Serializer>(fields: &&Fields, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(fields.iter().map(|(name, value)| {
+    // A launch's options are in its arguments already.
+    let fields = fields.iter().filter(|(name, _)| *name != "options" || fields.get("program_path").is_none());
+    serializer.collect_map(fields.map(|(name, value)| {
         let value = match value {
             Value::Text(text) if text.len() > MAX_TEXT => Cow::Owned(Value::text(clip(text, MAX_TEXT))),
             Value::Set(items) => Cow::Owned(Value::Set(
@@ -154,10 +157,43 @@ impl Records {
         self.with(|open| open.writer.add("control", body).and_then(|()| open.writer.flush()))
     }
 
+    /// Records what a person or the reviewer has said. Only `allow` counts as a permit.
+    pub(crate) fn answer(
+        &self,
+        question: &Question,
+        by: &str,
+        answer: &str,
+        reason: &str,
+    ) -> Result<(), RecordError> {
+        let body = serde_json::json!({
+            "action": format!("approval:{by}"),
+            "subject": clip(&format!("{}  {}", question.action.name(), question.subject), MAX_TEXT),
+            "verdict": if answer == "allow" { "permit" } else { "deny" },
+            "rule": question.rules[0].id,
+            "answer": answer,
+            "reason": reason,
+        });
+        self.with(|open| open.writer.add("control", body).and_then(|()| open.writer.flush()))
+    }
+
+    /// The last few lines that have been written.
+    pub(crate) fn latest(&self) -> Vec<serde_json::Value> {
+        self.open
+            .as_ref()
+            .map(|open| open.lock().writer.part.clone())
+            .map(|part| part.tail())
+            .unwrap_or_default()
+    }
+
+    /// JSON text, without what [`Self::conceal`] was given.
+    pub(crate) fn redact(&self, json: String) -> String {
+        self.open.iter().fold(json, |json, open| open.lock().writer.redact(json))
+    }
+
     /// This and [`Self::outcome`] only add to what [`Self::flush`] will write.
     pub(crate) fn decision(&self, mut decision: Decision) -> Result<(), RecordError> {
         self.with(|open| {
-            let repeat = decision.action.is_file().then(|| Repeat {
+            let repeat = (decision.action.is_file() && !decision.input.is_labelled()).then(|| Repeat {
                 action: decision.action,
                 subject: decision.subject.to_string(),
                 verdict: decision.verdict,

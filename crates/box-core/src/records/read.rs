@@ -64,6 +64,8 @@ pub(crate) struct Act {
     /// `None` for a permit.
     pub refusal: Option<Refusal>,
     pub outcome: Option<Event>,
+    /// If it is one of several that were folded: how early they may have begun. Else the greatest time.
+    pub guessed_from: i64,
 }
 
 #[derive(Clone)]
@@ -136,6 +138,8 @@ pub(crate) fn acts(directory: &Path, start: i64, only: &Only, mut visit: impl Fn
 pub(crate) fn acts_of(parts: &[Part], only: &Only, mut visit: impl FnMut(Act)) -> io::Result<()> {
     let Some(run) = parts.first().map(|part| Arc::<str>::from(&*part.run)) else { return Ok(()) };
     let live = parts.iter().any(Part::is_live);
+    let killed = !live
+        && !parts.last().is_some_and(|last| last.tail().last().is_some_and(|line| line["kind"] == "end"));
     let (mut open, mut flags) = (BTreeMap::<i64, Act>::new(), None);
     let (mut folded, mut files) = (HashMap::<_, (usize, Act)>::new(), 0);
     let marks = only.marks();
@@ -150,6 +154,9 @@ pub(crate) fn acts_of(parts: &[Part], only: &Only, mut visit: impl FnMut(Act)) -
             "decision" => {
                 let time = line.request.parse().ok()?;
                 let [source, operation] = ["source", "operation"].map(|name| line.input.get(name).cloned());
+                // A run that was killed has lost its counts of repeats.
+                let guessed_from =
+                    if killed && action.is_file() && !line.input.is_labelled() { i64::MIN } else { i64::MAX };
                 let Line { reason, because, retry_after, input, .. } = line;
                 let refusal = (line.verdict == "deny").then(|| Refusal {
                     reason,
@@ -166,7 +173,17 @@ pub(crate) fn acts_of(parts: &[Part], only: &Only, mut visit: impl FnMut(Act)) -
                     output: Fields::default(),
                 };
                 let (run, flags, subject, rule) = (run.clone(), flags.clone(), line.subject, line.rule);
-                let act = Act { time: line.time, run, flags, request, subject, rule, refusal, outcome: None };
+                let act = Act {
+                    time: line.time,
+                    run,
+                    flags,
+                    request,
+                    subject,
+                    rule,
+                    refusal,
+                    outcome: None,
+                    guessed_from,
+                };
                 if action.is_file() {
                     // The writer folds only its latest.
                     files += 1;
@@ -193,12 +210,17 @@ pub(crate) fn acts_of(parts: &[Part], only: &Only, mut visit: impl FnMut(Act)) -
                 let (_, first) =
                     folded.remove(&(action, line.subject, line.rule, line.source, line.operation))?;
                 let latest: i64 = line.at.parse().ok()?;
-                // Only the last one's time is known.
-                for time in (0..line.count.min(MAX_REPEATS)).map(|before| latest - before as i64) {
+                // Only the last one's time is known, so the others are spread evenly.
+                let count = line.count.clamp(1, MAX_REPEATS) as i64;
+                let guessed_from =
+                    if count > 1 { first.request.time.min(first.guessed_from) } else { first.guessed_from };
+                for time in (0..count).map(|before| latest - before * ((latest - first.request.time) / count))
+                {
                     let request = Event { time, request: time, ..first.request.clone() };
-                    visit(Act { request, ..first.clone() }.conclude(live));
+                    visit(Act { request, guessed_from, ..first.clone() }.conclude(live));
                 }
             }
+            "control" => {}
             kind => {
                 let mut act = open.remove(&line.request.parse().ok()?)?;
                 let kind = if kind == "error" { Kind::Error } else { Kind::Response };
@@ -213,7 +235,7 @@ pub(crate) fn acts_of(parts: &[Part], only: &Only, mut visit: impl FnMut(Act)) -
         }
         Some(())
     };
-    parts.iter().try_for_each(|part| part.each_line(|line| take(line).unwrap_or_default()))?;
+    parts.iter().try_for_each(|part| part.each_line(|line| take(line).unwrap_or_default()).map(drop))?;
     open.into_values().for_each(|act| visit(act.conclude(live)));
     Ok(())
 }

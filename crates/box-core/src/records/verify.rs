@@ -53,7 +53,7 @@ pub fn verify(directory: &Path, parts: &[Part]) -> io::Result<Verdict> {
             }
         }
         let mut number = 0;
-        part.each_line(|line| {
+        let unfinished = part.each_line(|line| {
             number += 1;
             let (text, hash) = split(line).unwrap_or_default();
             let header = serde_json::from_slice::<Header>(line).ok().filter(|header| header.run == part.run);
@@ -66,9 +66,18 @@ pub fn verify(directory: &Path, parts: &[Part]) -> io::Result<Verdict> {
             (previous, ended) =
                 (Some(hash.to_vec()), ended || header.is_some_and(|header| header.kind == "end"));
         })?;
+        if unfinished && ended {
+            verdict.fault.get_or_insert(format!(
+                "{}:{}: this was added after the end",
+                part.path.display(),
+                number + 1
+            ));
+        }
         (verdict.lines, next) = (verdict.lines + number, part.number + 1);
     }
-    if !ended {
+    if verdict.lines == 0 && !live {
+        verdict.doubts.push("it is empty: it was killed at its start, or its lines were removed");
+    } else if !ended {
         verdict.doubts.push(if live {
             "it is still running"
         } else {

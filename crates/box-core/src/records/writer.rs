@@ -18,7 +18,7 @@ const PARTS: u64 = 32;
 pub(super) struct Writer {
     directory: PathBuf,
     limit: u64,
-    part: Part,
+    pub part: Part,
     file: File,
     size: u64,
     /// The hash of the latest line.
@@ -70,6 +70,10 @@ impl Writer {
         self.concealed.push(quoted[1..quoted.len() - 1].to_owned());
     }
 
+    pub fn redact(&self, json: String) -> String {
+        self.concealed.iter().fold(json, |json, secret| json.replace(secret, "[REDACTED]"))
+    }
+
     pub fn add(&mut self, kind: &str, body: impl Serialize) -> Result<(), RecordError> {
         let start = self.unwritten.len();
         let line = Line { v: FORMAT, time: Timestamp::now(), run: &self.part.run, kind, body };
@@ -79,8 +83,8 @@ impl Writer {
         })?;
         // Its closing brace comes after the hash.
         self.unwritten.pop();
-        for secret in &self.concealed {
-            let line = String::from_utf8_lossy(&self.unwritten[start..]).replace(secret, "[REDACTED]");
+        if !self.concealed.is_empty() {
+            let line = self.redact(String::from_utf8_lossy(&self.unwritten[start..]).into());
             self.unwritten.splice(start.., line.bytes());
         }
         self.hash = link(self.hash.as_bytes(), &self.unwritten[start..]);

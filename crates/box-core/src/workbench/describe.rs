@@ -90,7 +90,17 @@ impl Given<'_> {
             .map(|(name, _)| name["labels.".len()..].into());
         self.input.set("labels", Value::Set(held.collect()));
         let path = self.required("path")?;
-        Ok(self.set_path("path", path))
+        let whole = expand(&path, self.base, self.home);
+        // A link itself is deleted or moved.
+        let Some((directory, name)) = whole
+            .parent()
+            .zip(whole.file_name())
+            .filter(|_| matches!(action, Action::FsDelete | Action::FsMove))
+        else {
+            return Ok(self.set_path("path", path));
+        };
+        self.input.set("path", Value::text(spell(&resolve_existing(directory).join(name), self.home)));
+        Ok(whole.symlink_metadata().is_ok())
     }
 
     fn launch(&mut self, caller: &Caller) -> Result<bool, Mistake> {
@@ -180,6 +190,13 @@ impl Given<'_> {
         [("method", "GET"), ("path", "/"), ("query", "")]
             .into_iter()
             .for_each(|(name, default)| self.copy(name, Some(default)));
+        let path = crate::url::canonical(self.input.get("path").and_then(Value::as_str).unwrap_or_default());
+        self.input.set_text(
+            "path",
+            Some(path.map_err(|why| {
+                Mistake::new(format!("the gateway would refuse it: {why}"), "correct the path")
+            })?),
+        );
         let size = self.parsed("body_bytes", "a number")?;
         self.input.set("body_bytes", Value::count(size.unwrap_or(0)));
         self.flag("intercepted", Some(true))

@@ -17,15 +17,18 @@ const ENOUGH: usize = 3;
 /// With more subcommands than this, they are not what tells a program's uses apart.
 const MAX_SUBCOMMANDS: usize = 8;
 
+/// The denials that a permit lifts.
+const WANTING: [&str; 3] = ["default-deny", "read_only", crate::approvals::UNMATCHED];
+
 type Texts = BTreeSet<String>;
 
 /// As a Cedar string.
-pub(super) fn quoted(text: &str) -> String {
+pub(crate) fn quoted(text: &str) -> String {
     format!("\"{}\"", text.escape_debug())
 }
 
 /// A test for everything whose field starts with `start`.
-pub(super) fn beginning(field: &str, start: &str) -> String {
+pub(crate) fn beginning(field: &str, start: &str) -> String {
     format!("context.input.{field} like \"{}*\"", start.escape_debug().to_string().replace('*', "\\*"))
 }
 
@@ -41,14 +44,12 @@ fn has_one_of(field: &str, texts: &Texts) -> String {
     format!("context.input has {field} && {}", one_of(field, texts))
 }
 
-pub(super) fn rule(effect: &str, actions: &[Action], test: &str) -> String {
-    let scope =
-        match &actions.iter().map(|action| format!("Box::Action::\"{}\"", action.name())).collect::<Vec<_>>()
-            [..]
-        {
-            [only] => format!("action == {only}"),
-            all => format!("action in [{}]", all.join(", ")),
-        };
+pub(crate) fn rule(effect: &str, actions: &[Action], test: &str) -> String {
+    let name = |(namespace, id): (&str, &str)| format!("{namespace}::Action::{}", quoted(id));
+    let scope = match &actions.iter().map(|action| name(action.qualified())).collect::<Vec<_>>()[..] {
+        [only] => format!("action == {only}"),
+        all => format!("action in [{}]", all.join(", ")),
+    };
     format!("{effect} (principal, {scope}, resource)\nwhen {{ {test} }};")
 }
 
@@ -71,7 +72,7 @@ pub(super) fn exactly(action: Action, input: &Fields) -> Option<String> {
 pub(super) fn grant(action: Action, input: &Fields, denied_by: &str, home: &Path) -> Option<String> {
     let text = |name| input.get(name)?.as_str();
     match action {
-        _ if !["default-deny", "read_only", "invisible"].contains(&denied_by) => None,
+        _ if !(WANTING.contains(&denied_by) || denied_by == "invisible") => None,
         _ if action.is_file() => {
             let path = expand(text("path")?, home, home);
             let list = if action == Action::FsRead { "read" } else { "write" };
@@ -115,13 +116,13 @@ struct Wants {
     programs: BTreeMap<String, BTreeSet<Option<String>>>,
     /// By server: tools, and other methods.
     servers: BTreeMap<String, (Texts, Texts)>,
-    /// What was denied on purpose, by rule: how often, and one example.
-    kept: BTreeMap<String, (usize, String)>,
 }
 
 /// Permits for what these parts of a run were denied for want of one. Empty if there is nothing to say.
 pub fn learn(parts: &[Part], config: &Config) -> Result<String, Error> {
-    let (mut wants, home) = (Wants::default(), &config.home.real);
+    // By sandbox. And what was denied on purpose, by rule: how often, and one example.
+    let (mut wants, mut kept, home) =
+        (BTreeMap::<String, Wants>::new(), BTreeMap::<String, (usize, String)>::new(), &config.home.real);
     let stores: Vec<_> = credential_stores(home).map(|(_, real)| real).collect();
     acts_of(parts, &Only::Denials, |act| {
         let Some(refusal) = act.refusal.filter(|_| act.request.action != Action::ShellExec) else { return };
@@ -132,21 +133,28 @@ pub fn learn(parts: &[Part], config: &Config) -> Result<String, Error> {
             .filter(|_| action.is_file())
             .map(|path| expand(path, home, home));
         let secret = path.as_ref().is_some_and(|path| stores.iter().any(|store| within(path, store)));
-        if secret || !["default-deny", "read_only"].contains(&&*act.rule) {
-            wants
-                .kept
-                .entry(if secret { "a credential store".into() } else { format!("`{}`", act.rule) })
+        if secret || !WANTING.contains(&&*act.rule) {
+            kept.entry(if secret { "a credential store".into() } else { format!("`{}`", act.rule) })
                 .or_insert((0, act.subject))
                 .0 += 1;
         } else {
-            wants.add(action, input, path, refusal.enforced);
+            let source = input.get("source").and_then(Value::as_str).unwrap_or_default();
+            wants.entry(source.into()).or_default().add(action, input, path, refusal.enforced);
         }
     })?;
     let is_safe = |tree: &Path| !too_broad(tree, home) && !stores.iter().any(|store| within(store, tree));
-    let kept = wants.kept.iter().map(|(by, (count, example))| {
+    let kept = kept.iter().map(|(by, (count, example))| {
         format!("// Left denied by {by}: {} ({count} in all).", printable(example))
     });
-    let text: Vec<_> = wants.files(home, &is_safe).into_iter().chain(wants.others()).chain(kept).collect();
+    let of_source = |(source, wants): (&String, &Wants)| {
+        let own = format!("resource)\nwhen {{ context.input.source == {} }}\n", quoted(source));
+        wants
+            .files(home, &is_safe)
+            .into_iter()
+            .chain(wants.others())
+            .map(move |rule| rule.replacen("resource)\n", &own, 1))
+    };
+    let text: Vec<_> = wants.iter().flat_map(of_source).chain(kept).collect();
     Ok(text.join("\n\n"))
 }
 

@@ -10,6 +10,7 @@ mod why;
 
 pub use self::describe::Description;
 pub use self::learn::learn;
+pub(crate) use self::learn::{beginning, quoted, rule};
 pub use self::player::Player;
 pub use self::replay::{Flip, Replayed, replay};
 pub use self::scenario::{Scenarios, Tested};

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::Description;
+use crate::approvals::Answers;
 use crate::config::{Config, Process, Role};
 use crate::event::{Action, Fields, FileOperation, Kind, Value};
 use crate::files::FileRules;
@@ -22,24 +23,27 @@ pub struct Player {
 }
 
 /// The permits that a request was given: none, where policy has no say.
-pub(super) struct Held(Vec<Permit>);
+pub(super) struct Held {
+    permits: Vec<Permit>,
+    pub covers_descendants: bool,
+}
 
 impl Held {
     pub fn rule(&self) -> &str {
-        self.0.first().map_or("sandbox", Permit::rule)
+        self.permits.first().map_or("sandbox", Permit::rule)
     }
 
     pub fn is_budgeted(&self) -> bool {
-        self.0.iter().any(Permit::is_budgeted)
+        self.permits.iter().any(Permit::is_budgeted)
     }
 
     pub fn finish(self, kind: Kind, output: &Fields) {
         // A log that stores nothing cannot fail to.
-        self.0.into_iter().for_each(|permit| drop(permit.finish_with(kind, output.clone())));
+        self.permits.into_iter().for_each(|permit| drop(permit.finish_with(kind, output.clone())));
     }
 
     pub fn release(self) {
-        self.0.into_iter().for_each(Permit::release);
+        self.permits.into_iter().for_each(Permit::release);
     }
 }
 
@@ -54,16 +58,26 @@ impl Player {
             Records::none(run).into(),
             source.into(),
             config.network_for(&role, process),
+            None,
         );
         Self { actor, rules: rules.into() }
     }
 
     /// `recorded` is what permitted the request when it was really made, if something did.
     pub(super) fn play(&self, described: &Description, recorded: Option<&str>) -> Result<Held, Denial> {
+        let answers = (recorded == Some("approved")).then(Answers::yes);
         let request = match described.action {
             Action::ShellExec | Action::ShellSpawn => {
-                let permit = self.actor.decide_launch(&self.launch(described, recorded), &[], &self.rules)?;
-                return Ok(Held(permit.permits.into()));
+                let permit = self.actor.decide_launch(
+                    &self.launch(described, recorded),
+                    &[],
+                    &self.rules,
+                    answers.as_ref(),
+                )?;
+                return Ok(Held {
+                    permits: permit.permits.into(),
+                    covers_descendants: permit.covers_descendants,
+                });
             }
             action if action.is_file() => self.file(described, recorded),
             Action::McpCall => {
@@ -78,7 +92,7 @@ impl Player {
                 let request = Request::new(action, action.name().into(), described.input.clone());
                 Some(request.with_standing(Standing::Granted("mcp:call")))
             }
-            _ => self.network(described),
+            _ => self.network(described, recorded.is_some()),
         };
         // What these rest on is not in the configuration, or not in the request.
         let unseen = ["command", "sandbox", "websocket:connect", "http:request"]
@@ -88,7 +102,9 @@ impl Player {
             (Standing::Undecided, Some(id)) => request.with_standing(Standing::Granted(id)),
             _ => request,
         });
-        request.map(|request| self.actor.decide(request)).into_iter().collect::<Result<_, _>>().map(Held)
+        let permit =
+            request.map(|request| self.actor.decide(request.with_answers(answers.as_ref()))).transpose()?;
+        Ok(Held { permits: Vec::from_iter(permit), covers_descendants: false })
     }
 
     fn path(&self, described: &Description, name: &str) -> PathBuf {
@@ -134,7 +150,7 @@ impl Player {
         }
     }
 
-    fn network(&self, described: &Description) -> Option<Request> {
+    fn network(&self, described: &Description, recorded: bool) -> Option<Request> {
         let number = |name| described.input.get(name).and_then(Value::as_int).unwrap_or(0);
         let text = |name| described.text(name).unwrap_or_default();
         let (host, port, network) =
@@ -162,6 +178,13 @@ impl Player {
             // The type that a fetch by git would have.
             let content_type =
                 (http.method == "POST" || body_bytes > 0).then_some("application/x-git-upload-pack-request");
+            for path in crate::url::aliases(http.path).iter().filter(|_| !recorded) {
+                let alias =
+                    Request::http(&HttpRequest { path, ..http }).with_standing(Standing::Granted("alias"));
+                if self.actor.dry().verify_unasked(alias.clone()).is_err() {
+                    return Some(alias);
+                }
+            }
             let request = if described.action == Action::HttpRequest {
                 Request::http(&http)
             } else {
@@ -177,7 +200,10 @@ impl Player {
                 let named = network.names_host(host, port)
                     || names(Request::connect(host, port, &[]))
                     || names(request.clone());
-                (!named && address.is_some()).then(floor::unnamed_loopback)
+                (!named
+                    && !self.actor.policy().asks_unmatched
+                    && (address.is_some() || (!recorded && described.action != Action::NetConnect)))
+                    .then(floor::unnamed_loopback)
             }
             _ => address
                 .or(host.address())

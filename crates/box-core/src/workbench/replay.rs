@@ -1,6 +1,6 @@
 //! Decides recorded requests again, under the present files.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
@@ -10,13 +10,13 @@ use serde::Serialize;
 
 use super::player::Held;
 use super::{Description, Error, Player};
-use crate::EventLog;
 use crate::config::{Config, Overrides};
-use crate::event::{Action, Event};
+use crate::event::{Action, Event, Value};
 use crate::policy::Policy;
 use crate::records::files::Part;
 use crate::records::read::{Act, Only, acts, acts_of};
 use crate::text::printable;
+use crate::{EventLog, Reason, Request, Standing};
 
 /// Refusals that rest on more than a record holds, and that no policy lifts.
 const UNREPEATABLE: [&str; 12] = [
@@ -73,8 +73,22 @@ pub fn replay(
     acts_of(parts, &Only::All, |act| all.push(act))?;
     let times = || all.iter().map(|act| act.request.time);
     if let Some(((first, last), reach)) = times().min().zip(times().max()).zip(policy.reach()) {
-        let is_history =
-            |act: &Act| *act.run != parts[0].run && (first - reach..last).contains(&act.request.time);
+        // A reset is a run of its own, with two lines.
+        let others = crate::records::files::parts(records)?;
+        let is_reset = |part: &&Part| {
+            part.run < parts[0].run
+                && !part.has_decisions()
+                && part.tail().iter().any(|line| line["action"] == "history:reset")
+        };
+        let reset = others
+            .iter()
+            .rfind(is_reset)
+            .and_then(|part| part.tail().first()?["time"].as_str()?.parse::<Timestamp>().ok());
+        let is_history = |act: &Act| {
+            *act.run != parts[0].run
+                && Some(act.time) > reset
+                && (first - reach..last).contains(&act.request.time)
+        };
         acts(records, first - reach, &Only::All, |act| all.extend(Some(act).filter(is_history)))?;
     }
     // A launch is recorded under both of its actions, and decided under both at once.
@@ -83,7 +97,7 @@ pub fn replay(
 
     let log = Arc::new(EventLog::rehearsal(policy.into())?);
     let (mut players, mut open) = (HashMap::new(), BTreeMap::<(i64, usize), (Held, Event)>::new());
-    let mut replayed = Replayed { decisions: 0, flips: Vec::new() };
+    let (mut replayed, mut covering) = (Replayed { decisions: 0, flips: Vec::new() }, HashSet::new());
     for (index, act) in all.into_iter().enumerate() {
         while let Some(ended) = open.first_entry().filter(|first| first.key().0 <= act.request.time) {
             let (held, outcome) = ended.remove();
@@ -92,13 +106,6 @@ pub fn replay(
         }
         let own = *act.run == parts[0].run;
         replayed.decisions += usize::from(own);
-        // What another run was refused stays undone.
-        if UNREPEATABLE.contains(&&*act.rule)
-            || act.rule.starts_with("protect.")
-            || !(own || act.went_ahead())
-        {
-            continue;
-        }
         let described =
             Description { action: act.request.action, input: act.request.input.clone(), on_host: false };
         let new = |(run, source): &(Arc<str>, String)| {
@@ -106,12 +113,33 @@ pub fn replay(
         };
         let player = players.entry((act.run.clone(), described.source().to_owned())).or_insert_with_key(new);
         log.move_on(act.request.time);
-        let played = player.play(&described, Some(if act.refusal.is_none() { &act.rule } else { "" }));
-        if own && played.is_ok() != act.refusal.is_none() {
-            let (verdict, was, rule) = match &played {
-                Ok(held) => ("permit", "deny", held.rule().into()),
-                Err(denial) => ("deny", "permit", denial.rule().into()),
-            };
+        let is_cut = matches!((described.input.get("args"), described.input.get("arg_count")), (Some(Value::Set(args)), Some(&Value::Int(count))) if count as usize > args.len());
+        // What another run was refused stays undone, and so does what cannot be decided again.
+        if !act.went_ahead()
+            && (!own || is_cut || UNREPEATABLE.contains(&&*act.rule) || act.rule.starts_with("protect."))
+        {
+            let request = Request::new(described.action, act.subject, described.input);
+            let _ =
+                player.actor.decide(request.with_standing(Standing::Refused(Reason::new("recorded", ""))));
+            continue;
+        }
+        // Which launch it descends from is not recorded, but one of its run must still cover it.
+        let recorded = Some(&*act.rule)
+            .filter(|&rule| act.refusal.is_none() && (rule != "descendant" || covering.contains(&act.run)));
+        let played = player.play(&described, Some(recorded.unwrap_or_default()));
+        covering.extend(played.as_ref().is_ok_and(|held| held.covers_descendants).then(|| act.run.clone()));
+        let unanswered =
+            played.as_ref().is_err_and(|denial| denial.verdict() == "ask" && denial.rule() == act.rule);
+        if own
+            && !unanswered
+            && (played.is_ok() != act.refusal.is_none()
+                || played.as_ref().is_err_and(|denial| denial.verdict() == "ask"))
+        {
+            let was = if act.refusal.is_none() { "permit" } else { "deny" };
+            let (verdict, rule) = played.as_ref().map_or_else(
+                |denial| (denial.verdict(), denial.rule().into()),
+                |held| ("permit", held.rule().into()),
+            );
             let (run, subject, was_rule) = (act.run.to_string(), act.subject.clone(), act.rule.clone());
             replayed.flips.push(Flip {
                 time: act.time,

@@ -55,6 +55,7 @@ struct Step {
 #[serde(rename_all = "lowercase")]
 enum Verdict {
     Permit,
+    Ask,
     Deny,
 }
 
@@ -92,13 +93,18 @@ impl Step {
     fn judge(&self, played: &Result<Held, Denial>) -> Option<String> {
         let (verdict, rule, wait) = match played {
             Ok(held) => (Verdict::Permit, held.rule(), None),
-            Err(denial) => (Verdict::Deny, denial.rule(), denial.retry_after),
+            Err(denial) => (
+                if denial.verdict() == "ask" { Verdict::Ask } else { Verdict::Deny },
+                denial.rule(),
+                denial.retry_after,
+            ),
         };
         let got =
             played.as_ref().map_or_else(ToString::to_string, |_| format!("it was permitted by `{rule}`"));
         let expected = match (self.expect.unwrap_or(Verdict::Permit), &self.rule, self.retry_after) {
-            (Verdict::Permit, ..) if verdict == Verdict::Deny => "a permit".into(),
-            (Verdict::Deny, ..) if verdict == Verdict::Permit => "a denial".into(),
+            (Verdict::Permit, ..) if verdict != Verdict::Permit => "a permit".into(),
+            (Verdict::Ask, ..) if verdict != Verdict::Ask => "a question".into(),
+            (Verdict::Deny, ..) if verdict != Verdict::Deny => "a denial".into(),
             (_, Some(wanted), _) if wanted != rule => format!("the rule `{wanted}`"),
             (.., Some(wanted)) if Some(wanted) != wait => {
                 return Some(format!(

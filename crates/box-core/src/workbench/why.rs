@@ -34,6 +34,8 @@ pub struct Explanation {
     action: Action,
     subject: String,
     verdict: String,
+    /// False if a denial is only recorded.
+    enforced: bool,
     rule: String,
     /// Where the rule is written.
     origin: Option<String>,
@@ -119,29 +121,29 @@ fn last_denials(records: &Path, run: Option<&str>) -> std::io::Result<VecDeque<A
 impl Player {
     fn explain(&self, described: &Description) -> Explanation {
         let dry = Self { actor: self.actor.dry(), rules: self.rules.clone() };
-        let (rule, refusal) = match dry.play(described, None) {
+        let played = dry.play(described, None);
+        let verdict = played.as_ref().map_or_else(|denial| denial.verdict(), |_| "permit").into();
+        let (rule, refusal) = match played {
             Ok(held) => (held.rule().to_owned(), None),
             Err(denial) => {
-                let (rule, reason) = (denial.rule().into(), denial.to_string());
+                let (rule, reason, enforced) =
+                    (denial.rule().into(), denial.to_string(), !self.actor.turn().only_logs(&denial.cause));
                 (
                     rule,
                     Some(Refusal {
                         reason,
-                        enforced: true,
+                        enforced,
                         because: denial.because,
                         retry_after: denial.retry_after,
                     }),
                 )
             }
         };
-        self.compose(
-            described.action,
-            &described.input,
-            described.input.subject(described.action),
-            rule,
-            refusal,
-            Timestamp::now(),
-        )
+        let subject = described.input.subject(described.action);
+        Explanation {
+            verdict,
+            ..self.compose(described.action, &described.input, subject, rule, refusal, Timestamp::now())
+        }
     }
 
     fn recall(&self, act: &Act) -> Explanation {
@@ -169,6 +171,7 @@ impl Player {
         let policy = self.actor.policy();
         let fix = refusal.as_ref().and_then(|refusal| self.fix(&policy, action, input, &rule, refusal, time));
         let verdict = if refusal.is_some() { "deny" } else { "permit" }.into();
+        let enforced = refusal.as_ref().is_none_or(|refusal| refusal.enforced);
         let (reason, because, retry_after) =
             refusal.map(|own| (Some(own.reason), own.because, own.retry_after)).unwrap_or_default();
         Explanation {
@@ -177,6 +180,7 @@ impl Player {
             action,
             subject,
             verdict,
+            enforced,
             origin: policy.origin(&rule),
             rule,
             reason,
@@ -229,6 +233,9 @@ impl fmt::Display for Explanation {
             self.rule
         )];
         lines.extend(self.reason.iter().map(|reason| format!("  {reason}")));
+        lines.extend(
+            (!self.enforced).then(|| "  This is not enforced, since the policy is `log_only`.".into()),
+        );
         lines.extend(self.origin.iter().map(|origin| format!("  rule: {origin}")));
         for Witness { time, event, subject, run } in &self.because {
             let run = run.as_ref().map(|run| format!(", in run {run}")).unwrap_or_default();

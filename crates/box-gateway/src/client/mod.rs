@@ -10,8 +10,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use box_core::approvals::Answers;
 use box_core::host::{Host, is_web_port};
-use box_core::{Denial, Ongoing, Request};
+use box_core::{Action, Denial, Ongoing, Permit, Request};
 use parking_lot::Mutex;
 use rustls::server::{Accepted, Acceptor};
 use tokio::net::TcpStream;
@@ -34,6 +35,8 @@ const PAUSE: Duration = Duration::from_millis(200);
 const GREETING_PORTS: [u16; 8] = [21, 25, 110, 143, 587, 3306, 4222, 5900];
 /// How long a client has to show what it speaks, if it has begun to, or is refused anyway.
 const HESITATION: Duration = Duration::from_secs(2);
+/// How much a client may send while its connection waits for an answer.
+const MAX_UNASKED: usize = 256 << 10;
 
 /// A permitted `net:connect`.
 pub(crate) struct Admission {
@@ -41,6 +44,8 @@ pub(crate) struct Admission {
     /// Whether its permit names the very host, or the port.
     pub names_host: bool,
     pub names_port: bool,
+    /// What has been said about the connection.
+    pub answers: Option<Answers>,
     ongoing: Mutex<Ongoing>,
 }
 
@@ -107,25 +112,79 @@ impl Client {
         {
             return verdict.clone();
         }
-        let (actor, network, Destination { host, port }) =
-            (&self.gateway.actor, self.gateway.actor.network(), to);
-        let mut request =
-            Request::connect(host, *port, &[]).with_standing(network.standing_to_connect(host, *port));
-        let ongoing = Ongoing::watch(actor, &mut request).into();
-        let verdict = actor.decide(request).map(|permit| {
-            let names_host = permit.names("host", host.as_str()) || network.names_host(host, *port);
-            let names_port = permit.names("port", &port.to_string()) || network.names_port(host, *port);
-            // Only an address that is dialled has an outcome.
-            permit.release();
-            Arc::new(Admission { to: to.clone(), names_host, names_port, ongoing })
-        });
+        let (request, ongoing) = self.connection(to, None);
+        let verdict = self
+            .gateway
+            .actor
+            .decide(request.clone())
+            .map(|permit| self.admission(to, permit, &request, ongoing));
         admitted.insert((to.clone(), verdict)).1.clone()
     }
 
-    /// As [`Self::admit`], for a request. After it has been told of a denial, the client may try again.
-    pub fn admit_request(&self, to: &Destination) -> Result<Arc<Admission>, Refusal> {
-        let admission = self.admit(to).inspect_err(|_| *self.admitted.lock() = None);
-        admission.and_then(|admission| admission.check().map(|()| admission)).map_err(Refusal::Connection)
+    fn connection(&self, to: &Destination, carried: Option<&Answers>) -> (Request, Ongoing) {
+        let (actor, Destination { host, port }) = (&self.gateway.actor, to);
+        let answers = actor
+            .answers_for(Action::NetConnect)
+            .map(|own| carried.map_or(own.clone(), |carried| own.carry(carried)));
+        let standing = actor.network().standing_to_connect(host, *port);
+        let mut request =
+            Request::connect(host, *port, &[]).with_standing(standing).with_answers(answers.as_ref());
+        let ongoing = Ongoing::watch(actor, &mut request);
+        (request, ongoing)
+    }
+
+    fn admission(
+        &self,
+        to: &Destination,
+        permit: Permit,
+        request: &Request,
+        ongoing: Ongoing,
+    ) -> Arc<Admission> {
+        let (network, answers, Destination { host, port }) =
+            (self.gateway.actor.network(), request.answers().cloned(), to);
+        let names_host = permit.names("host", host.as_str())
+            || network.names_host(host, *port)
+            || answers.as_ref().is_some_and(Answers::names_its_target);
+        let names_port = permit.names("port", &port.to_string()) || network.names_port(host, *port);
+        // Only an address that is dialled has an outcome.
+        permit.release();
+        Arc::new(Admission { to: to.clone(), names_host, names_port, answers, ongoing: ongoing.into() })
+    }
+
+    /// As [`Self::admit`], for a request. `None` while that is a question, which is put off until the request
+    /// has been seen. After it has been told of a denial, the client may try again.
+    pub fn admit_request(&self, to: &Destination) -> Result<Option<Arc<Admission>>, Refusal> {
+        match self.admit(to) {
+            Err(denial) if denial.is_question() => Ok(None),
+            Err(denial) => {
+                *self.admitted.lock() = None;
+                Err(Refusal::Connection(denial))
+            }
+            Ok(admission) => admission.check().map(|()| Some(admission)).map_err(Refusal::Connection),
+        }
+    }
+
+    /// Has the connection's question asked, unless what was said about its request answers that.
+    pub async fn admit_asking(&self, to: &Destination, carried: Option<&Answers>) -> Verdict {
+        let (request, ongoing) = self.connection(to, carried);
+        let admission =
+            self.admission(to, self.gateway.decide(request.clone(), to).await?, &request, ongoing);
+        *self.admitted.lock() = Some((to.clone(), Ok(admission.clone())));
+        Ok(admission)
+    }
+
+    /// As [`Self::admit`], where no request will be seen. A client that leaves takes its question with it.
+    async fn admit_stream(&self, stream: &mut Stream) -> Result<Verdict, Refusal> {
+        let gone = async {
+            while stream.unread().len() < MAX_UNASKED && stream.look_further().await.unwrap_or(false) {}
+        };
+        match self.admit(&self.to) {
+            Err(denial) if denial.is_question() => tokio::select! {
+                () = gone => Err(Refusal::Connection(denial)),
+                verdict = self.admit_asking(&self.to, None) => Ok(self.admitted.lock().insert((self.to.clone(), verdict)).1.clone()),
+            },
+            verdict => Ok(verdict),
+        }
     }
 
     async fn converse(self, mut stream: Stream) -> Next {
@@ -154,7 +213,10 @@ impl Client {
         }
     }
 
-    async fn tunnel(&self, stream: Stream, passthrough: bool) -> Next {
+    async fn tunnel(&self, mut stream: Stream, passthrough: bool) -> Next {
+        if let Err(refusal) = self.admit_stream(&mut stream).await {
+            return refusal.say(stream).await.map(|()| None);
+        }
         match Tunnel::open(self, passthrough, stream.protocol()).await {
             Ok(tunnel) => tunnel.relay(stream).await,
             Err(refusal) => refusal.say(stream).await,
@@ -166,8 +228,11 @@ impl Client {
     async fn listen(&self, stream: &mut Stream) -> Result<Heard, Refusal> {
         let pause = if GREETING_PORTS.contains(&self.to.port) { Duration::ZERO } else { PAUSE };
         if stream.unread().is_empty() && timeout(pause, stream.look_further()).await.is_err() {
-            let admitted = self.admit(&self.to);
             let web = is_web_port(self.to.port);
+            let admitted = if web { self.admit(&self.to) } else { self.admit_stream(stream).await? };
+            if !stream.unread().is_empty() {
+                return Box::pin(self.listen(stream)).await;
+            }
             if !web && admitted.as_ref().is_ok_and(|admission| Tunnel::may_open(self, admission)) {
                 let mut tunnel = Tunnel::open(self, false, stream.protocol()).await?;
                 tokio::select! {
@@ -179,7 +244,14 @@ impl Client {
                     return Ok(Heard::Server(Box::new(tunnel)));
                 }
             } else {
-                let patience = admitted.as_ref().map_or(HESITATION, |_| if web { IDLE } else { STALL });
+                let refused = admitted.as_ref().is_err_and(|denial| !denial.is_question());
+                let patience = if refused {
+                    HESITATION
+                } else if web {
+                    IDLE
+                } else {
+                    STALL
+                };
                 if timeout(patience, stream.look_further()).await.is_err() {
                     return Err(admitted.map_or_else(Refusal::Connection, |_| Refusal::Silent));
                 }
@@ -204,14 +276,17 @@ impl Client {
     }
 
     async fn answer_tls(mut self, mut stream: Stream) -> Next {
-        let admitted = self.admit(&self.to);
+        let passes = self.gateway.actor.network().passes_through(&self.to.host, self.to.port);
+        let admitted = if passes {
+            self.admit_stream(&mut stream).await.map_err(io::Error::other)?
+        } else {
+            self.admit(&self.to)
+        };
         let hello = timeout(STALL, read_hello(&mut stream)).await??;
         // The certificate is for whatever the client asked for, so that it can read a refusal.
         let name = hello.client_hello().server_name().map_or(Some(self.to.host.clone()), Host::parse);
         self.name_agrees = name.as_ref() == Some(&self.to.host);
-        if self.gateway.actor.network().passes_through(&self.to.host, self.to.port)
-            && let Ok(admission) = admitted
-        {
+        if passes && let Ok(admission) = admitted {
             match Tunnel::authorise(&self, &admission, true) {
                 Ok(_) => return self.tunnel(stream, true).await,
                 Err(denial) => *self.admitted.lock() = Some((self.to.clone(), Err(denial))),

@@ -2,7 +2,7 @@
 
 mod attach;
 mod aws;
-mod command;
+pub(crate) mod command;
 mod placeholder;
 mod redact;
 mod secret;
@@ -61,10 +61,37 @@ impl Secrets {
 
     /// For a server that is given a secret itself. `place` is where its reference is written.
     pub fn reveal(&self, source: &Source, place: &str) -> Result<String, LoadError> {
-        let value = Secret::new(source.clone(), None, self.1.clone()).load();
-        value
-            .map(|value| String::from_utf8_lossy(&value.text).into_owned())
-            .map_err(|error| unloadable(source, place, &error))
+        self.keep(source, place)?()
+            .map_err(|cause| LoadError::about(place, cause, "correct the reference, or what it names"))
+    }
+
+    /// Reads a secret of the box's own now, and gives a way to get it as it is later.
+    pub(crate) fn keep(
+        &self,
+        source: &Source,
+        place: &str,
+    ) -> Result<impl Fn() -> Result<String, String> + use<>, LoadError> {
+        let secret = Secret::new(source.clone(), None, self.1.clone());
+        secret.load().map_err(|error| unloadable(source, place, &error))?;
+        Ok(move || {
+            secret
+                .load()
+                .map(|value| String::from_utf8_lossy(&value.text).into())
+                .map_err(|error| error.to_string())
+        })
+    }
+
+    /// Gives a way to take the secrets out of a text, as they are by then.
+    pub(crate) fn censor(&self) -> impl Fn(&str) -> String + use<> {
+        let secrets: Vec<_> = self.0.iter().map(|(_, secret)| secret.clone()).collect();
+        move |text| {
+            let clean = secrets.iter().fold(text.into(), |text, secret| swap(text, secret, "[REDACTED]"));
+            String::from_utf8_lossy(&clean).into()
+        }
+    }
+
+    pub(crate) fn runner(&self) -> command::Runner {
+        command::Runner(self.1.clone())
     }
 
     /// Reads each secret that the sandbox named `user` may use.
@@ -98,6 +125,14 @@ impl Secrets {
         }
         Ok(Credentials(all))
     }
+}
+
+/// Puts `with` in place of each spelling of the secret.
+fn swap(text: Vec<u8>, secret: &Secret, with: &str) -> Vec<u8> {
+    let signing_key = secret.known().filter(|value| value.aws.is_some()).map(|value| value.text.clone());
+    let spellings = secret.spellings();
+    let recognised = spellings.texts().chain(signing_key).filter(|own| own.len() >= MIN_RECOGNISED);
+    recognised.fold(text, |text, own| replace(&text, &Finder::new(&own), with.as_bytes()).unwrap_or(text))
 }
 
 fn unloadable(source: &Source, place: &str, error: &SecretError) -> LoadError {
@@ -164,18 +199,8 @@ impl Credentials {
 
     /// Swaps each secret for its placeholder, in an argument or variable on its way to the sandbox.
     pub fn conceal(&self, text: OsString) -> OsString {
-        let mut text = text.into_vec();
-        for credential in &self.0 {
-            let signing_key =
-                credential.secret.known().filter(|value| value.aws.is_some()).map(|value| value.text.clone());
-            for secret in credential.secret.spellings().texts().chain(signing_key) {
-                if secret.len() >= MIN_RECOGNISED {
-                    text = replace(&text, &Finder::new(&secret), credential.placeholder.as_bytes())
-                        .unwrap_or(text);
-                }
-            }
-        }
-        OsString::from_vec(text)
+        let swap = |text, own: &Arc<Credential>| swap(text, &own.secret, &own.placeholder);
+        OsString::from_vec(self.0.iter().fold(text.into_vec(), swap))
     }
 
     fn usable(&self) -> impl Iterator<Item = &Arc<Credential>> {

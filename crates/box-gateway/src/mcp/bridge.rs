@@ -12,7 +12,7 @@ use super::Hearer;
 use crate::Gateway;
 use crate::directory::Destination;
 use crate::forward::Outbound;
-use crate::upstream::Route;
+use crate::upstream::{Leave, Route};
 
 struct Lines<'a, W> {
     client: &'a mut W,
@@ -49,7 +49,7 @@ impl Gateway {
             gateway: self,
             head: request.into_parts().0,
             route,
-            named: true,
+            leave: Leave { named: true, answers: None },
             websocket: false,
             credential,
         };

@@ -35,6 +35,21 @@ const MAX_REGISTRATION: usize = 64 << 10;
 #[derive(Clone)]
 pub(crate) struct Brokered(pub Arc<dyn Conversation>);
 
+/// If it is dropped, the client has gone, and its calls must not be made.
+struct Waiting<'a>(Option<&'a Brokered>);
+
+impl Waiting<'_> {
+    fn end(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|brokered| drop(brokered.0.abandon("was left")));
+    }
+}
+
 fn content_type(headers: &HeaderMap) -> String {
     let kinds = headers
         .get_all(CONTENT_TYPE)
@@ -190,7 +205,10 @@ impl Brokered {
         {
             return Err(refusal.into());
         }
-        match self.run(move |broker| broker.client_said(&frame, &claims)).await {
+        let waiting = Waiting(Some(self));
+        let handled = self.run(move |broker| broker.client_said(&frame, &claims)).await;
+        waiting.end();
+        match handled {
             Handled { onward: Onward::Unchanged, .. } => {}
             Handled { onward: Onward::Changed(frame), back: None, .. } => {
                 outbound.head.headers.remove(CONTENT_LENGTH);

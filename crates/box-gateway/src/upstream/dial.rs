@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
+use box_core::approvals::Answers;
 use box_core::host::{HOST_LOOPBACK, Host};
 use box_core::network::floor;
 use box_core::{Ongoing, Outcome, Permit, Request, Standing};
@@ -11,7 +12,6 @@ use hyper::header::HeaderValue;
 use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use nix::sys::socket::{setsockopt, sockopt};
-use rustls::pki_types::ServerName;
 use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
@@ -23,7 +23,7 @@ use crate::refusal::Refusal;
 use crate::stream::Stream;
 
 /// For the lookup, for the connection, and for each handshake.
-const PATIENCE: Duration = Duration::from_secs(15);
+pub(super) const PATIENCE: Duration = Duration::from_secs(15);
 /// For a step that has an alternative: an address that is not the last, or a lookup that a proxy can make.
 const HASTE: Duration = Duration::from_secs(2);
 
@@ -59,6 +59,14 @@ pub(crate) enum Wanted {
     Upgrade,
 }
 
+/// What the decisions so far mean for reaching a server.
+#[derive(Clone)]
+pub(crate) struct Leave {
+    /// Whether a permit names the very host, which is what opens the host's loopback.
+    pub named: bool,
+    pub answers: Option<Answers>,
+}
+
 pub(crate) struct Dialled {
     pub stream: Stream,
     /// The decision on its address.
@@ -68,12 +76,15 @@ pub(crate) struct Dialled {
     pub slot: OwnedSemaphorePermit,
 }
 
-async fn within<T>(patience: Duration, step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+pub(super) async fn within<T>(
+    patience: Duration,
+    step: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
     timeout(patience, step).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
 }
 
 /// So that a path that has died, as when the machine changes networks, ends in an error and not a hang.
-fn kept_alive(stream: TcpStream) -> io::Result<Stream> {
+pub(super) fn kept_alive(stream: TcpStream) -> io::Result<Stream> {
     setsockopt(&stream, sockopt::KeepAlive, &true)?;
     setsockopt(&stream, sockopt::TcpKeepIdle, &30)?;
     setsockopt(&stream, sockopt::TcpKeepInterval, &10)?;
@@ -107,19 +118,18 @@ async fn resolve(to: &Destination, patience: Duration) -> io::Result<Vec<IpAddr>
 }
 
 impl Gateway {
-    /// `named` says that a permit names this very host, which is what opens the host's loopback.
     pub(crate) async fn dial(
         &self,
         to: &Destination,
         wanted: &Wanted,
-        named: bool,
+        leave: &Leave,
     ) -> Result<Dialled, Refusal> {
         let slot = self.slots.clone().try_acquire_owned().map_err(|_| Refusal::Crowded)?;
         let plain = matches!(wanted, Wanted::Http { encrypted: false, .. } | Wanted::Upgrade);
         let proxy = if to.host.as_str() == HOST_LOOPBACK { None } else { self.proxies.choose(to, plain)? };
         let (stream, ongoing, forwarded) = match proxy {
-            Some(proxy) => self.reach_by_proxy(to, proxy, wanted).await?,
-            None => self.reach(to, named).await.map(|(stream, ongoing)| (stream, ongoing, None))?,
+            Some(proxy) => self.reach_by_proxy(to, proxy, wanted, leave).await?,
+            None => self.reach(to, leave).await.map(|(stream, ongoing)| (stream, ongoing, None))?,
         };
         let protocols = match wanted {
             Wanted::Tls(protocol) => protocol.iter().cloned().collect(),
@@ -127,15 +137,8 @@ impl Gateway {
             Wanted::Http { encrypted: true, http2: false } => vec![b"http/1.1".to_vec()],
             _ => return Ok(Dialled { stream, ongoing, forwarded, slot }),
         };
-        let stream = self.secure(stream, &to.host, protocols).await.map_err(DialError::Tls)?;
+        let stream = self.trust.secure(stream, &to.host, protocols).await.map_err(DialError::Tls)?;
         Ok(Dialled { stream, ongoing, forwarded, slot })
-    }
-
-    async fn secure(&self, stream: Stream, host: &Host, protocols: Vec<Vec<u8>>) -> io::Result<Stream> {
-        let name = ServerName::try_from(host.to_string()).map_err(io::Error::other)?;
-        within(PATIENCE, self.trust.connector().with_alpn(protocols).connect(name, stream))
-            .await
-            .map(Stream::tls)
     }
 
     /// Decides `net:connect` for an address, or for a name that only a proxy can resolve.
@@ -143,26 +146,30 @@ impl Gateway {
         &self,
         to: &Destination,
         address: Option<IpAddr>,
-        named: bool,
+        leave: &Leave,
     ) -> Result<(Permit, Ongoing), Refusal> {
         let (Destination { host, port }, network) = (to, self.actor.network());
         let refusal = match address {
-            _ if host.as_str() == HOST_LOOPBACK => (!named).then(floor::unnamed_loopback),
+            _ if host.as_str() == HOST_LOOPBACK => (!leave.named).then(floor::unnamed_loopback),
             Some(address) => floor::refusal(address, network.may_be_private(host, *port)),
             None => floor::refusal_by_name(host, network.may_be_private(host, *port)),
         };
         let standing = refusal.map_or_else(|| network.standing_to_connect(host, *port), Standing::Refused);
         let addresses = address.map(floor::spellings).unwrap_or_default();
-        let mut request = Request::connect(host, *port, &addresses).with_standing(standing);
+        let mut request = Request::connect(host, *port, &addresses)
+            .with_standing(standing)
+            .with_answers(leave.answers.as_ref());
         let ongoing = Ongoing::watch(&self.actor, &mut request);
-        Ok((self.decide(request).await.map_err(Refusal::Connection)?, ongoing))
+        let mut permit = self.decide(request, to).await.map_err(Refusal::Connection)?;
+        permit.set_begun(true);
+        Ok((permit, ongoing))
     }
 
-    async fn reach(&self, to: &Destination, named: bool) -> Result<(Stream, Ongoing), Refusal> {
+    async fn reach(&self, to: &Destination, leave: &Leave) -> Result<(Stream, Ongoing), Refusal> {
         let addresses = resolve(to, PATIENCE).await.map_err(DialError::Lookup)?;
         let mut failure = None;
         for (index, &address) in addresses.iter().enumerate() {
-            let (permit, ongoing) = self.permit_address(to, Some(address), named).await?;
+            let (permit, ongoing) = self.permit_address(to, Some(address), leave).await?;
             let patience = if index + 1 == addresses.len() { PATIENCE } else { HASTE };
             let connected =
                 within(patience, TcpStream::connect((address, to.port))).await.and_then(kept_alive);
@@ -180,6 +187,7 @@ impl Gateway {
         to: &Destination,
         proxy: &Proxy,
         wanted: &Wanted,
+        leave: &Leave,
     ) -> Result<(Stream, Ongoing, Option<Option<HeaderValue>>), Refusal> {
         let by_address = self.actor.policy().uses_addresses(to.host.as_str());
         let addresses = match resolve(to, if by_address { PATIENCE } else { HASTE }).await {
@@ -190,15 +198,10 @@ impl Gateway {
         let private = self.actor.network().may_be_private(&to.host, to.port);
         let refused = addresses.iter().find(|&&address| floor::refusal(address, private).is_some());
         let address = refused.or(addresses.first()).copied();
-        let (permit, ongoing) = self.permit_address(to, address, false).await?;
+        let (permit, ongoing) = self.permit_address(to, address, leave).await?;
         let forwards = !by_address && *wanted == Wanted::Http { encrypted: false, http2: false };
         let connect = async {
-            let connected =
-                within(PATIENCE, TcpStream::connect((proxy.at.host.as_str(), proxy.at.port))).await;
-            let mut stream = connected.and_then(kept_alive).map_err(DialError::Proxy)?;
-            if proxy.encrypted {
-                stream = self.secure(stream, &proxy.at.host, Vec::new()).await.map_err(DialError::Proxy)?;
-            }
+            let stream = proxy.reach(&self.trust).await?;
             if forwards {
                 return Ok(stream);
             }

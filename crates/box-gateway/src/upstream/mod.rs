@@ -5,7 +5,7 @@ mod pool;
 mod proxy;
 mod trust;
 
-pub(crate) use self::dial::{DialError, Dialled, Wanted};
+pub(crate) use self::dial::{DialError, Dialled, Leave, Wanted};
 pub(crate) use self::pool::{Lease, Pool, Route};
 pub(crate) use self::proxy::Proxies;
 pub(crate) use self::trust::Trust;

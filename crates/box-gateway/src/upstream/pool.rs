@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{DialError, Dialled, Wanted};
+use super::{DialError, Dialled, Leave, Wanted};
 use crate::directory::Destination;
 use crate::refusal::Refusal;
 use crate::stream::Stream;
@@ -140,21 +140,21 @@ impl Shelf {
 }
 
 impl Gateway {
-    /// `named` is as for [`Self::dial`]. An upgrade gets a connection of its own.
-    pub(crate) async fn lease(&self, route: &Route, named: bool, upgrade: bool) -> Result<Lease, Refusal> {
+    /// An upgrade gets a connection of its own.
+    pub(crate) async fn lease(&self, route: &Route, leave: &Leave, upgrade: bool) -> Result<Lease, Refusal> {
         // An open connection to the host's loopback is only for those who could have opened it.
-        let shares = !upgrade && (named || route.to.host.as_str() != HOST_LOOPBACK);
+        let shares = !upgrade && (leave.named || route.to.host.as_str() != HOST_LOOPBACK);
         let shelf = if shares { self.pool.shelf(route) } else { Arc::default() };
         match shelf.reuse().await? {
             Some(lease) => Ok(lease),
-            None => Box::pin(self.open(route, named, upgrade, shelf)).await,
+            None => Box::pin(self.open(route, leave, upgrade, shelf)).await,
         }
     }
 
     async fn open(
         &self,
         route: &Route,
-        named: bool,
+        leave: &Leave,
         upgrade: bool,
         shelf: Arc<Shelf>,
     ) -> Result<Lease, Refusal> {
@@ -168,11 +168,11 @@ impl Gateway {
         let Route { to, encrypted, http2 } = route;
         let wanted = |http2| Wanted::Http { encrypted: *encrypted, http2 };
         let first = if upgrade && !encrypted { Wanted::Upgrade } else { wanted(*http2) };
-        let dialled = match self.dial(to, &first, named).await {
+        let dialled = match self.dial(to, &first, leave).await {
             Err(Refusal::Unreachable(DialError::Tls(error)))
                 if !http2 && !upgrade && refuses_protocol(&error) =>
             {
-                self.dial(to, &wanted(true), named).await?
+                self.dial(to, &wanted(true), leave).await?
             }
             dialled => dialled?,
         };

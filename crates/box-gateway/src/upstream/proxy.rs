@@ -11,8 +11,11 @@ use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
+use tokio::net::TcpStream;
 
 use super::DialError;
+use super::Trust;
+use super::dial::{PATIENCE, kept_alive, within};
 use crate::directory::Destination;
 use crate::stream::Stream;
 
@@ -47,8 +50,18 @@ impl Proxy {
         Some(Self { at, encrypted, authorization: authorization.flatten() })
     }
 
+    pub(crate) async fn reach(&self, trust: &Trust) -> Result<Stream, DialError> {
+        let connected = within(PATIENCE, TcpStream::connect((self.at.host.as_str(), self.at.port))).await;
+        let stream = connected.and_then(kept_alive).map_err(DialError::Proxy)?;
+        if self.encrypted {
+            trust.secure(stream, &self.at.host, Vec::new()).await.map_err(DialError::Proxy)
+        } else {
+            Ok(stream)
+        }
+    }
+
     /// Asks the proxy at the other end of `stream` for a tunnel to `target`.
-    pub(super) async fn connect(&self, stream: Stream, target: &str) -> Result<Stream, DialError> {
+    pub(crate) async fn connect(&self, stream: Stream, target: &str) -> Result<Stream, DialError> {
         let failed = |error: hyper::Error| DialError::Proxy(std::io::Error::other(error));
         let mut request = Request::connect(target).header(HOST, target);
         if let Some(authorization) = &self.authorization {
@@ -92,7 +105,7 @@ impl Proxies {
     }
 
     /// `plain` is for HTTP without TLS. All else is tunnelled as HTTPS is.
-    pub(super) fn choose(&self, to: &Destination, plain: bool) -> Result<Option<&Proxy>, DialError> {
+    pub(crate) fn choose(&self, to: &Destination, plain: bool) -> Result<Option<&Proxy>, DialError> {
         let setting = if plain { &self.http } else { &self.https };
         let setting = setting.as_ref().filter(|_| !self.bypass.iter().any(|entry| bypasses(entry, to)));
         setting.map(|proxy| proxy.as_ref().map_err(|name| DialError::ProxySetting(name))).transpose()

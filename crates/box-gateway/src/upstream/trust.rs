@@ -1,14 +1,19 @@
 //! The roots that upstream servers are verified against, loaded at first use.
 
+use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use box_core::config::Caller;
+use box_core::host::Host;
 use box_core::paths::SYSTEM_BUNDLES;
-use rustls::pki_types::CertificateDer;
+use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
 use rustls_native_certs::load_certs_from_paths;
 use tokio_rustls::TlsConnector;
+
+use super::dial::{PATIENCE, within};
+use crate::stream::Stream;
 
 /// It is read from the caller's variables, since the supervisor's own environment is another client's.
 pub(crate) struct Trust {
@@ -49,7 +54,12 @@ impl Trust {
         roots
     }
 
-    pub fn connector(&self) -> &TlsConnector {
+    pub async fn secure(&self, stream: Stream, host: &Host, protocols: Vec<Vec<u8>>) -> io::Result<Stream> {
+        let name = ServerName::try_from(host.to_string()).map_err(io::Error::other)?;
+        within(PATIENCE, self.connector().with_alpn(protocols).connect(name, stream)).await.map(Stream::tls)
+    }
+
+    fn connector(&self) -> &TlsConnector {
         self.connector.get_or_init(|| {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(self.roots());

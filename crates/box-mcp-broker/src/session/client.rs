@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use box_core::approvals::Context;
 use box_core::mcp::{Claims, Handled, ToolRules};
-use box_core::{Denial, Request, Standing};
+use box_core::{Action, Denial, Request, Standing};
 use rmcp::model::RequestId;
 
 use super::{MAX_OPEN, Open, Session, Sorting, refusal};
@@ -69,6 +70,16 @@ impl Session {
         frame.calls().any(|(id, call)| self.is_decided(id, call) && self.call_may_wait(call))
     }
 
+    /// Whether it would wait for an answer.
+    pub fn would_ask(&self, frame: &Frame) -> bool {
+        let asks = |(id, call): (&Option<RequestId>, &Call)| {
+            let ((request, tool), actor) = (self.requests(call), &self.server.actor);
+            self.is_decided(id, call)
+                && (actor.would_ask(&request) || tool.is_some_and(|(_, request)| actor.would_ask(&request)))
+        };
+        self.server.actor.policy().may_ask(Action::McpCall) && frame.calls().any(asks)
+    }
+
     fn call_may_wait(&self, call: &Call) -> bool {
         let actor = &self.server.actor;
         actor.policy().has_history() && {
@@ -107,7 +118,7 @@ impl Session {
                 true if budgeted && self.would_wait(call) => {
                     Err(id.as_ref().map(|id| refusal(Some(id), &Unreadable::Queued)))
                 }
-                true => self.open(call).map_err(|(gate, denial)| {
+                true => self.open(id, call).map_err(|(gate, denial)| {
                     let denial = sorting.denial.insert(denial);
                     id.as_ref().map(|id| self.denial(id, gate, &call.method, denial))
                 }),
@@ -142,15 +153,21 @@ impl Session {
         sorting.into_handled(frame.is_batch)
     }
 
-    fn open(&self, call: &Call) -> Result<Open, (&'static str, Denial)> {
+    fn open(&self, id: &Option<RequestId>, call: &Call) -> Result<Open, (&'static str, Denial)> {
         let ((request, tool), actor) = (self.requests(call), &self.server.actor);
-        let permit = actor.decide(request).map_err(|denial| ("mcp:call", denial))?;
+        let context = || Context {
+            program: Some("its client".into()),
+            arguments: call.arguments.map(|own| own.get().into()),
+        };
+        let wanted = || id.as_ref().is_some_and(|id| self.state.lock().calls.contains_key(id));
+        let decide = |request| actor.decide_asking(request, context, &wanted);
+        let permit = decide(request).map_err(|denial| ("mcp:call", denial))?;
         if call.item.is_none() {
             permit.release();
             return Ok(Open::default());
         }
         let open = Open { permit: Some(permit), ..Open::default() };
-        match tool.map(|(rules, request)| actor.decide(request).map(|permit| (rules, permit))).transpose() {
+        match tool.map(|(rules, request)| decide(request).map(|permit| (rules, permit))).transpose() {
             Ok(tool) => Ok(Open { tool, ..open }),
             Err(denial) => {
                 open.fail();

@@ -5,7 +5,7 @@ mod listing;
 mod server;
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -38,6 +38,8 @@ struct State {
     calls: HashMap<RequestId, Open>,
     /// The server's, each with the permit that its answer must still have.
     asks: HashMap<RequestId, Option<Ongoing>>,
+    /// Those of the server's that are being decided, and have not been cancelled.
+    deciding: HashSet<RequestId>,
     listing: Option<Listing>,
 }
 
@@ -169,7 +171,8 @@ impl Session {
 
     /// Ends the requests that the server has been silent on for too long. It may be waiting for the client.
     pub fn expire(&self) -> Vec<(RequestId, Vec<u8>)> {
-        if !self.state.lock().asks.is_empty() {
+        let waits = |state: &State| !state.asks.is_empty() || !state.deciding.is_empty();
+        if waits(&self.state.lock()) {
             self.wind_clocks();
         }
         let why = format!(
@@ -211,6 +214,7 @@ impl Conversation for Session {
 
     fn abandon(&self, what: &str) -> Vec<Vec<u8>> {
         self.abandon_listing();
+        self.state.lock().deciding.clear();
         let why = format!("the server `{}` {what}", self.server.name);
         self.end(&why, |_| true).into_iter().map(|(_, answer)| answer).collect()
     }

@@ -1,8 +1,9 @@
 //! What a server sends.
 
+use box_core::approvals::Context;
 use box_core::mcp::Handled;
-use box_core::text::{clip, printable};
-use box_core::{Denial, Ongoing};
+use box_core::text::{clip, printable, random_hex};
+use box_core::{Action, Denial, Ongoing, Permit, Request};
 use rmcp::model::{ErrorCode, RequestId};
 use serde_json::value::RawValue;
 
@@ -61,10 +62,11 @@ impl Session {
         let mut ongoing = None;
         // Only a client opens a session or a subscription, so only `ping` is spared in this direction.
         if self.is_decided(id, call) || (id.is_some() && call.method != "ping") {
-            let mut request = self.server.request(&call.method, None);
+            let request = self.server.request(&call.method, None);
+            let mut request = request.with_answers(self.server.actor.answers_for(Action::McpCall).as_ref());
             ongoing = Some(Ongoing::watch(&self.server.actor, &mut request));
-            match self.server.actor.decide(request) {
-                Ok(permit) => permit.release(),
+            match self.decide_for_server(id, request, text) {
+                Ok(()) => {}
                 Err(denial) => {
                     return sorting
                         .answer(id.as_ref().map(|id| self.denial(id, "mcp:call", &call.method, &denial)));
@@ -85,18 +87,43 @@ impl Session {
             (None, "notifications/tools/list_changed") => self.server.forget(),
             (None, "notifications/progress" | "notifications/message") => self.wind_clocks(),
             (None, "notifications/cancelled") => {
-                drop(message::id(&call.params, "requestId").map(|id| self.state.lock().asks.remove(&id?)));
+                if let Ok(Some(id)) = message::id(&call.params, "requestId") {
+                    let state = &mut *self.state.lock();
+                    state.asks.remove(&id);
+                    state.deciding.remove(&id);
+                }
             }
             _ => {}
         }
         sorting.pass(text);
     }
 
+    fn decide_for_server(&self, id: &Option<RequestId>, request: Request, text: &str) -> Result<(), Denial> {
+        let id = id.clone().unwrap_or_else(|| RequestId::String(random_hex(8).into()));
+        self.state.lock().deciding.insert(id.clone());
+        let context = || Context { program: Some("the server".into()), arguments: Some(text.into()) };
+        let decided =
+            self.server.actor.decide_asking(request, context, &|| self.state.lock().deciding.contains(&id));
+        self.state.lock().deciding.remove(&id);
+        decided.map(Permit::release)
+    }
+
+    /// Whether [`Self::hear`] could wait for an answer.
+    pub fn may_ask_client(&self, frame: &Frame) -> bool {
+        let asks = |Entry { text, id, message }: &Entry| match message {
+            Ok(Message::Call(call)) if id.is_some() => {
+                self.server.actor.would_ask(&self.server.request(&call.method, None))
+            }
+            _ => text.contains("inputRequests"),
+        };
+        self.server.actor.policy().may_ask(Action::McpCall) && frame.entries.iter().any(asks)
+    }
+
     /// From revision 2026-07-28 on, a server puts its requests inside a result.
     fn decide_input_requests(&self, members: &Members) -> Result<(), Withheld> {
         for (_, request) in Members::of(members.raw("inputRequests")?)?.0 {
             let method: String = Members::of(Some(request))?.required("method")?;
-            self.server.actor.decide(self.server.request(&method, None))?.release();
+            self.decide_for_server(&None, self.server.request(&method, None), request.get())?;
         }
         Ok(())
     }

@@ -19,6 +19,7 @@ use nix::time::ClockId;
 use nix::unistd::{Pid, gettid};
 
 use super::Mediator;
+use super::asking::Asking;
 use super::workers::WAKE;
 use crate::sys;
 
@@ -54,6 +55,7 @@ pub(super) struct Call<'a> {
     status: OnceCell<Result<Status>>,
     /// Set when a signal for the caller has ended a blocking operation.
     restart: OnceCell<()>,
+    pub asking: Asking,
 }
 
 /// The text of `/proc/TID/status`.
@@ -80,13 +82,14 @@ impl<'a> Call<'a> {
             args: notification.data.args,
             status: OnceCell::new(),
             restart: OnceCell::new(),
+            asking: Asking::default(),
         }
     }
 
     /// `answering` is called just before the caller goes on, which it may do before this returns.
     pub fn serve(&self, answering: impl FnOnce()) {
         self.mediator.install_staged(Some(self));
-        let reply = self.check_launch().and_then(|()| self.dispatch());
+        let reply = self.check_launch().and_then(|()| self.dispatch_asking());
         let (result, flags) = match reply {
             Ok(Reply::Done) => (Ok(0), 0),
             Ok(Reply::Value(number)) => (Ok(number), 0),
@@ -234,16 +237,23 @@ impl<'a> Call<'a> {
                 Err(Errno::EINTR) => self.confirm()?,
                 result => return result,
             }
-            let status = self.fresh_status()?;
-            let pending = |set| Ok::<_, Errno>(status.number(set, 16)? & !status.number("SigBlk", 16)? != 0);
-            // The kernel gives a process's signal to its first thread if that will take it. Only a
-            // thread that really has a signal to handle may be given the restart code.
-            let first = status.number("Tgid", 10)? == self.tid.as_raw() as u64;
-            if pending("SigPnd")? || (first && pending("ShdPnd")?) {
-                let _ = self.restart.set(());
-                return Err(Errno::EINTR);
-            }
+            self.heed_signals(u64::MAX)?;
         }
+    }
+
+    /// Fails if the caller has one of these signals to handle, and has its call restarted after that.
+    pub fn heed_signals(&self, mask: u64) -> Result<()> {
+        let status = self.fresh_status()?;
+        let pending =
+            |set| Ok::<_, Errno>(status.number(set, 16)? & mask & !status.number("SigBlk", 16)? != 0);
+        // The kernel gives a process's signal to its first thread if that will take it. Only a
+        // thread that really has a signal to handle may be given the restart code.
+        let first = status.number("Tgid", 10)? == self.tid.as_raw() as u64;
+        if pending("SigPnd")? || (first && pending("ShdPnd")?) {
+            let _ = self.restart.set(());
+            return Err(Errno::EINTR);
+        }
+        Ok(())
     }
 }
 

@@ -37,6 +37,10 @@ impl<'a> Call<'a> {
 
     /// Writes the denial to the caller's standard error, once, and returns the call's error.
     pub(super) fn explain(&self, denial: &Denial) -> Errno {
+        if denial.is_question() {
+            self.asking.question.replace(Some(denial.clone()));
+            return Errno::EACCES;
+        }
         let text = format!("box: {denial}\n");
         let mut explained = self.mediator.explained.lock();
         if explained.len() == MAX_EXPLAINED {
@@ -105,7 +109,8 @@ impl Permits<'_> {
 
     fn ask(&mut self, request: Option<Request>) -> Result<()> {
         if let Some(request) = request {
-            let permit = self.call.mediator.actor.decide(request);
+            let answers = self.call.answers(request.action());
+            let permit = self.call.mediator.actor.decide(request.with_answers(answers.as_ref()));
             self.held.push(permit.map_err(|denial| self.call.explain(&denial))?);
         }
         Ok(())

@@ -84,7 +84,11 @@ impl Call<'_> {
 
     fn decide_launch(&self, launch: &Launch, interpreters: &[Launch]) -> Result<LaunchPermit> {
         let mediator = self.mediator;
-        let permit = mediator.actor.decide_launch(launch, interpreters, &mediator.rules);
+        let answers = self.launch_answers(self.tid);
+        let permit = mediator.actor.decide_launch(launch, interpreters, &mediator.rules, answers.as_ref());
+        if let Some(answers) = answers.filter(|answers| permit.is_ok() && !answers.is_empty()) {
+            self.remember_approval(self.tid, answers);
+        }
         permit.map_err(|denial| self.explain(&denial))
     }
 

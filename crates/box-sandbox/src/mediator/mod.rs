@@ -4,6 +4,7 @@
 //! object, has the core decide on its true path, and then performs the operation itself. What was
 //! checked is what happens, whatever the sandbox changes meanwhile.
 
+mod asking;
 mod attributes;
 mod call;
 mod direct;
@@ -29,11 +30,14 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Instant;
 
 use box_core::Actor;
+use box_core::approvals::Answers;
 use box_core::files::FileRules;
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
+use nix::unistd::Pid;
 use parking_lot::Mutex;
 
 pub use self::fixtures::Fixtures;
@@ -46,8 +50,9 @@ use crate::filter::Stops;
 use crate::sys::seccomp::Listener;
 use crate::{Channel, Report};
 
-/// Gives the address in the sandbox at which the gateway takes a connection meant for another.
-pub type Steer = Box<dyn Fn(SocketAddr) -> std::net::SocketAddrV4 + Send + Sync>;
+/// Gives the address in the sandbox at which the gateway takes a connection meant for another. It can ask
+/// which program is connecting.
+pub type Steer = Box<dyn Fn(SocketAddr, &dyn Fn() -> Option<String>) -> std::net::SocketAddrV4 + Send + Sync>;
 
 /// A file's device and inode.
 type FileId = (u64, u64);
@@ -90,6 +95,8 @@ pub(crate) struct Mediator {
     deep_files: Mutex<HashMap<FileId, PathBuf>>,
     /// Denials that have been written to a process's standard error, hashed.
     explained: Mutex<HashSet<u64>>,
+    /// Launches that have just been approved, by process.
+    approved: Mutex<HashMap<Pid, (Instant, Answers)>>,
     workers: Workers,
 }
 
@@ -115,6 +122,7 @@ impl Mediator {
             ever_staged: Mutex::default(),
             deep_files: Mutex::default(),
             explained: Mutex::default(),
+            approved: Mutex::default(),
             workers: Workers::default(),
             root: parts.root,
         });

@@ -133,7 +133,7 @@ impl Call<'_> {
                 && !(to.ip().is_loopback() || to.ip().is_unspecified() || to.ip() == SANDBOX_ADDRESS)
         };
         let (address, _pinned) = match address.internet().filter(outbound) {
-            Some(to) => (Address::of((self.mediator.steer)(to), socket.family), None),
+            Some(to) => (Address::of((self.mediator.steer)(to, &|| self.program()), socket.family), None),
             None => self.pin_address(&socket, address)?,
         };
         let connect = || sys::net::connect(socket.fd.as_fd(), &address.0);

@@ -22,7 +22,7 @@ use crate::sys;
 /// Interrupts a worker's blocking call.
 pub(super) const WAKE: Signal = Signal::SIGURG;
 /// More calls than this at once wait for a worker.
-const MAX_WORKERS: usize = 1024;
+const MAX_WORKERS: usize = 2048;
 /// Workers beyond this many idle ones leave.
 const MAX_IDLE: usize = 4;
 

@@ -4,10 +4,14 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use nix::errno::Errno;
 
-pub fn copy_window_size(from: BorrowedFd, to: BorrowedFd) -> nix::Result<()> {
+pub fn window_size(terminal: BorrowedFd) -> nix::Result<libc::winsize> {
     let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
     // SAFETY: this request fills one `winsize`.
-    Errno::result(unsafe { libc::ioctl(from.as_raw_fd(), libc::TIOCGWINSZ, &mut size) })?;
+    Errno::result(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCGWINSZ, &mut size) }).map(|_| size)
+}
+
+pub fn copy_window_size(from: BorrowedFd, to: BorrowedFd) -> nix::Result<()> {
+    let size = window_size(from)?;
     // SAFETY: this request reads one `winsize`.
     Errno::result(unsafe { libc::ioctl(to.as_raw_fd(), libc::TIOCSWINSZ, &size) }).map(drop)
 }

@@ -1,0 +1,91 @@
+//! `box watch`: the latest decisions, and each question as it comes.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::SignalFd;
+use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
+
+use super::{Asking, TICK_MS, paint};
+use crate::box_dir::BoxDir;
+use crate::client::window_size;
+use crate::error::{During, Error};
+use crate::invocation::Invocation;
+use crate::log::Follower;
+
+/// The terminal in raw mode and on its second screen, until this is dropped.
+struct Screen(Termios);
+
+impl Screen {
+    fn take() -> io::Result<Self> {
+        let saved = tcgetattr(io::stdin())?;
+        let mut raw = saved.clone();
+        cfmakeraw(&mut raw);
+        tcsetattr(io::stdin(), SetArg::TCSANOW, &raw)?;
+        show("\x1b[?1049h").map(|()| Self(saved))
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        let _ = show("\x1b[?1049l");
+        let _ = tcsetattr(io::stdin(), SetArg::TCSADRAIN, &self.0);
+    }
+}
+
+fn show(text: &str) -> io::Result<()> {
+    io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush())
+}
+
+impl Invocation {
+    pub fn watch(&self) -> Result<u8, Error> {
+        if !io::stdin().is_terminal() || !io::stdout().is_terminal() {
+            return Err(Error::NoTerminal);
+        }
+        let box_dir = self.box_dir()?.create()?;
+        let watching = File::create(box_dir.watchers()).and_then(|file| file.lock_shared().map(|()| file));
+        let _watching = watching.during(box_dir.watchers().display())?;
+        let ending: SigSet = [Signal::SIGTERM, Signal::SIGHUP, Signal::SIGINT].into_iter().collect();
+        let signals =
+            ending.thread_block().and_then(|()| SignalFd::new(&ending)).during("cannot watch for signals")?;
+        let _screen = Screen::take().during("cannot set up the terminal")?;
+        watch(&box_dir, &signals).map(|()| 0)
+    }
+}
+
+fn watch(box_dir: &BoxDir, signals: &SignalFd) -> Result<(), Error> {
+    let (mut asking, mut follower) =
+        (Asking::new(box_dir.clone(), None), Follower::latest(box_dir.records())?);
+    let (mut decisions, mut painted, keyboard) = (Vec::new(), String::new(), io::stdin());
+    loop {
+        let (mut keys, mut sources) =
+            ([0; 4096], [keyboard.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
+        let _ = poll(&mut sources, TICK_MS);
+        let [typed, signalled] = sources.map(|source| source.any().unwrap_or(true));
+        let keys = match typed.then(|| nix::unistd::read(&keyboard, &mut keys)) {
+            None if !signalled => &[][..],
+            Some(Ok(length @ 1..)) if !signalled => &keys[..length],
+            _ => return Ok(()),
+        };
+        if asking.prompt.is_none() && matches!(keys, [b'q' | 3]) {
+            return Ok(());
+        }
+        asking.tend(keys)?;
+        let size = window_size(io::stdout().as_fd());
+        follower.read(|line| decisions.push(line.to_owned()))?;
+        decisions.drain(..decisions.len().saturating_sub(size.0.saturating_sub(2)));
+        let heading = ["box watch: questions will appear here. q leaves.".to_owned(), String::new()];
+        let lines = asking
+            .prompt
+            .as_ref()
+            .map_or_else(|| [&heading, &decisions[..]].concat(), |prompt| prompt.lines(size));
+        let screen = paint(&lines, size);
+        if screen != painted {
+            show(&screen).during("cannot draw")?;
+            painted = screen;
+        }
+    }
+}
