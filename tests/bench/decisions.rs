@@ -11,8 +11,9 @@ use box_core::{EventLog, FileOperation, HttpRequest, Outcome, Request, Standing}
 use dogwood_language::{Event, Value};
 use dogwood_local_engine::DurableTemporalEngine;
 
-use crate::support::Project;
-use crate::{memory, startup};
+use crate::support::processes::supervisor_of;
+use crate::support::{Project, eventually};
+use crate::{interleaved, memory, report, startup};
 
 fn load(project: &Project) -> (Config, Sources) {
     let mut caller = Caller::current().unwrap();
@@ -134,7 +135,7 @@ pub fn stored() {
         let start = Instant::now();
         run.send(&count.to_string());
         run.line();
-        let resident = memory(crate::support::processes::supervisor_of(&run), "VmRSS");
+        let resident = memory(supervisor_of(&run), "VmRSS");
         println!(
             "  {count} more counted writes: {:.0} µs each, in {resident:.1} MiB",
             start.elapsed().as_secs_f64() * 1e6 / f64::from(count)
@@ -144,4 +145,30 @@ pub fn stored() {
     let start = Instant::now();
     project.sh("rm file").succeeds();
     println!("  the next run, which opens them all: {:.0} ms", start.elapsed().as_secs_f64() * 1e3);
+}
+
+/// Other work in a box, while none, one and a thousand of its requests wait for an answer.
+pub fn questions() {
+    let rule = r#"@ask forbid (principal, action == Box::Action::"fs:write", resource)
+        when { context.input.path like "*/guarded/*" };"#;
+    let mut boxes = [0, 1, 1000].map(|count| {
+        let project = Project::new("[approvals]\nwait = true\n", rule);
+        project.directory("guarded");
+        let askers = format!(
+            "import threading\nfor n in range({count}): threading.Thread(target=open, args=[f'guarded/{{n}}', 'w']).start()\nprint(flush=True); input()"
+        );
+        let mut waiting = project.start_exec(&["python3", "-c", &askers]);
+        let pending = || project.run(&["approve", "--json", "--config", "box.toml"]).stdout.lines().count();
+        waiting.line();
+        eventually("all are pending", || pending() == count);
+        let work = project.start_exec(&["bash", "-c", "while read; do for n in {1..2000}; do : > file$n; done; echo; done"]);
+        (work, waiting, project)
+    });
+    let times = interleaved(3, 30, drop, |index| {
+        boxes[index].0.send("");
+        boxes[index].0.line();
+    });
+    report(&["2,000 writes", "beside one question", "beside 1,000 questions"], &times);
+    let [none, _, many] = boxes.each_ref().map(|(_, first, _)| memory(supervisor_of(first), "VmRSS"));
+    println!("  the supervisor takes {none:.1} MiB with none, and {many:.1} with 1,000");
 }

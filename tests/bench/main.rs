@@ -20,7 +20,7 @@ fn main() {
         return load::main();
     }
     let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
-    let parts: [(&str, fn()); 12] = [
+    let parts: [(&str, fn()); 13] = [
         ("startup", startup::time),
         ("idle-memory", startup::memory),
         ("mediation-idle", || mediation::time(0)),
@@ -29,6 +29,7 @@ fn main() {
         ("decisions-files", decisions::files),
         ("decisions-growth", decisions::growth),
         ("decisions-stored", decisions::stored),
+        ("decisions-questions", decisions::questions),
         ("gateway-rates", gateway::time),
         ("gateway-streams", gateway::streams),
         ("mcp-calls", mcp::calls),

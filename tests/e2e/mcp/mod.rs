@@ -257,16 +257,14 @@ fn a_budget_holds_and_a_call_that_waits_for_it_blocks_nothing() {
                   when temporal { count_within(1h, Box::Action::"mcp:call"::response{ input.server: "echo" }) >= 2 };"#;
     let project = with_echo_server("", rule);
     let session = &mut wrap(&project, "echo");
-    assert!(call(session, "tools/list", json!({}))["result"].is_string());
+    assert!(call(session, "tools/call", json!({"name": "first"}))["result"].is_string());
     let held = exchange(session, r#"{"id":7,"method":"tools/call","params":{"name":"a","run":"hold"}}"#);
     assert_eq!(held["method"], "notifications/progress");
     session.send(r#"{"id":8,"method":"tools/call","params":{"name":"b"}}"#);
     let reply = call(session, "ping", json!({}));
     assert_eq!(reply["id"], 1, "{reply}");
     let cancellation = r#"{"method":"notifications/cancelled","params":{"requestId":7,"run":"silence"}}"#;
-    assert_eq!(exchange(session, cancellation)["id"], 8);
-    assert_has(
-        call(session, "tools/call", json!({"name": "c"}))["error"]["message"].as_str().unwrap(),
-        "[policy: two]",
-    );
+    let reply = exchange(session, cancellation);
+    assert_eq!(reply["id"], 8);
+    assert_has(&outcome(&reply), "[policy: two]");
 }
