@@ -1,7 +1,9 @@
 //! Exit status, signals, pipes and terminals behave as they do outside.
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
+use crate::support::processes::descendants;
 use crate::support::terminal::Terminal;
 use crate::support::{Project, assert_has, eventually};
 
@@ -169,4 +171,44 @@ fn a_background_run_stops_when_it_needs_the_terminal() {
     eventually("the box takes the terminal", || terminal.settings() != cooked);
     terminal.press("late\r");
     terminal.expect("got-late\r\n");
+}
+
+#[test]
+fn the_terminal_is_restored_whichever_process_crashes() {
+    let project = Project::new("", "");
+    project.write(
+        "ui",
+        r"stty raw -echo; printf '\e[?1049h\e[?25l\e[?1000hdrawn'; head -c 1 >/dev/null; kill -SEGV $$",
+    );
+    let mut terminal = Terminal::new(&project);
+    let before = terminal.settings();
+    // This shell does not put the mode back by itself.
+    let start = |terminal: &mut Terminal| {
+        terminal.enter(&format!(
+            "sh -c 'exec 3<&0; {BOXED} bash ui <&3 & echo $! > client; wait $!; echo status $?; exec cat'"
+        ));
+        terminal.expect("drawn");
+        eventually("the client is known", || {
+            project.at("client").exists() && project.read("client").ends_with('\n')
+        });
+        assert_ne!(terminal.settings(), before);
+        let client = Pid::from_raw(project.read("client").trim().parse().unwrap());
+        std::fs::remove_file(project.at("client")).unwrap();
+        client
+    };
+    for victim in ["workload", "supervisor", "client"] {
+        let client = start(&mut terminal);
+        match victim {
+            "workload" => terminal.press("x"),
+            "supervisor" => kill(descendants(client)[0], Signal::SIGKILL).unwrap(),
+            _ => kill(client, Signal::SIGKILL).unwrap(),
+        }
+        let shown = terminal.expect("status 1");
+        eventually("the mode is back", || terminal.settings() == before);
+        for reset in ["\x1b[?1049l", "\x1b[?25h", "\x1b[?1000l"].into_iter().filter(|_| victim != "client") {
+            assert_has(&shown, reset);
+        }
+        terminal.press("\x04");
+        terminal.expect("ready> ");
+    }
 }

@@ -40,6 +40,33 @@ pub enum Command {
         #[arg(trailing_var_arg = true, required = true)]
         command: Vec<OsString>,
     },
+    /// Write a short box.toml and policy.dw for this project
+    Init {
+        /// The agent [default: the one that the project or PATH suggests]
+        harness: Option<String>,
+    },
+    /// Show what the last run has changed
+    Diff(DiffOptions),
+    /// Put back what the last run has changed. A second time, put back what that has
+    Undo {
+        #[command(flatten)]
+        selection: Selection,
+        /// Also put back what has been changed again since the run
+        #[arg(long)]
+        force: bool,
+        /// Do not ask for confirmation
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Write the records as one HTML page
+    Report {
+        /// [default: standard output, or a file in the box's directory if that is a terminal]
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+        /// Only this run
+        #[arg(long, value_name = "ID")]
+        run: Option<String>,
+    },
     /// Show what was decided
     Log(LogOptions),
     /// Show what a running box enforces now
@@ -70,6 +97,36 @@ pub enum Command {
         #[arg(long)]
         yes: bool,
     },
+    /// Forget the subscription login that your boxes share
+    Logout { harness: String },
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page
+    Man,
+}
+
+#[derive(Args)]
+pub struct Selection {
+    /// Only these, and what is below them
+    #[arg(value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+    /// Another run than the last
+    #[arg(long, value_name = "ID")]
+    pub run: Option<String>,
+}
+
+#[derive(Args)]
+pub struct DiffOptions {
+    #[command(flatten)]
+    pub selection: Selection,
+    /// Only the names
+    #[arg(long)]
+    pub stat: bool,
+    /// List the runs whose changes are kept
+    #[arg(long, conflicts_with_all = ["paths", "run", "stat"])]
+    pub runs: bool,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(Subcommand)]
@@ -229,7 +286,7 @@ pub struct Grants {
     /// Also allow reading and changing this file or tree
     #[arg(long, value_name = "PATH")]
     pub write: Vec<PathBuf>,
-    /// Print no notices
+    /// Print no banner, summary or notice
     #[arg(long)]
     pub quiet: bool,
 }
@@ -241,6 +298,9 @@ pub struct RunFlags {
     /// Make this port of the host's loopback reach the sandbox's
     #[arg(long, value_name = "PORT[:SANDBOX_PORT]")]
     pub publish: Vec<Published>,
+    /// Also apply this preset, as `presets` does
+    #[arg(long, value_name = "NAME")]
+    pub preset: Vec<String>,
 }
 
 #[derive(Args, Clone, Default)]

@@ -27,6 +27,18 @@ pub enum Error {
     Workbench(#[from] box_core::workbench::Error),
     #[error(transparent)]
     Approval(#[from] box_core::approvals::Error),
+    #[error(transparent)]
+    Undo(#[from] box_core::undo::Error),
+    #[error(transparent)]
+    Denied(#[from] box_core::Denial),
+    #[error("cannot start the browser: {0}. Open the page yourself")]
+    Browser(#[from] box_core::config::CommandError),
+    #[error("only an https:// page can be opened outside the box")]
+    NotAPage,
+    #[error("there is no preset for `{}`\n  fix: use one of: {}", printable(.0), harnesses())]
+    NoHarness(String),
+    #[error("{} exists already\n  fix: edit it, or move it away first", .0.display())]
+    Exists(PathBuf),
     #[error("`box watch` needs a terminal\n  fix: use `box log --follow` and `box approve`")]
     NoTerminal,
     #[error("{step}: {source}")]
@@ -106,6 +118,10 @@ pub enum Error {
     NoScenarios,
     #[error("{}:{line}: this record is damaged or was written by a newer box", .path.display())]
     BadRecord { path: PathBuf, line: u64 },
+}
+
+fn harnesses() -> String {
+    box_core::harness::Harness::known().map(|(name, _)| name).collect::<Vec<_>>().join(", ")
 }
 
 fn known_servers(known: &[String]) -> String {

@@ -1,16 +1,22 @@
 //! The commands that ask a box's supervisor if it has one, and otherwise look at its directory.
 
 use std::fmt;
+use std::io::IsTerminal;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use box_core::harness::LoginStore;
+use box_core::paths::{resolve_existing, spell};
+use box_core::place::Place;
 use box_core::text::printable;
 use box_core::workbench::{Description, Explanation, Player, Question};
 use box_core::{EventLog, Fit};
 
+use crate::arguments::LogOptions;
 use crate::client::{Consulted, consult};
-use crate::error::{Error, say};
+use crate::error::{During, Error, say};
 use crate::invocation::Invocation;
-use crate::output::{count, print_each};
+use crate::output::{count, print, print_each};
 use crate::protocol::{Errand, Sandboxed, Status};
 use crate::trust::confirm;
 
@@ -59,6 +65,37 @@ impl Invocation {
         print_each(&[status], json).map(|()| 0)
     }
 
+    pub fn report(&self, output: Option<PathBuf>, run: Option<String>) -> Result<u8, Error> {
+        let box_dir = self.box_dir()?;
+        let parts = crate::log::selected(&box_dir.records(), &LogOptions { run, ..LogOptions::default() })?;
+        if parts.is_empty() {
+            return Err(Error::NoRecords);
+        }
+        let title = spell(&self.caller.cwd, &self.caller.home()?.real);
+        let page = box_core::report::html(&parts, &title).during("cannot read the records")?;
+        let own = || std::io::stdout().is_terminal().then(|| box_dir.private().join("report.html"));
+        let Some(path) = output.or_else(own) else { return print(&page).map(|()| 0) };
+        // Only its last name could be a link that a run has left there for this.
+        let whole = self.caller.cwd.join(&path);
+        let place =
+            whole.parent().zip(whole.file_name()).map(|(above, name)| resolve_existing(above).join(name));
+        match place.filter(|place| !place.starts_with("/dev")) {
+            Some(place) => Place::write(&place, page.as_bytes()),
+            None => std::fs::write(&whole, page),
+        }
+        .during(format_args!("cannot write {}", path.display()))?;
+        say(format_args!("wrote {}", path.display()));
+        Ok(0)
+    }
+
+    pub fn logout(&self, harness: &str) -> Result<u8, Error> {
+        let name = crate::init::harness_named(harness)?;
+        let had_one =
+            LoginStore::new(&self.caller.state_root()?, name).forget().during("cannot remove the login")?;
+        say(format_args!("{}", if had_one { "the login is forgotten" } else { "there was no login" }));
+        Ok(0)
+    }
+
     pub fn reset(&self, yes: bool) -> Result<u8, Error> {
         let box_dir = self.box_dir()?;
         if !yes && !confirm("forget this box's history? Rules that look back will start afresh.") {
@@ -77,7 +114,7 @@ impl fmt::Display for Status {
         if !self.running {
             return f.write_str("This box is not running.");
         }
-        let name = |path: &Option<std::path::PathBuf>, none: &str| {
+        let name = |path: &Option<PathBuf>, none: &str| {
             path.as_ref().map_or(none.into(), |path| path.display().to_string())
         };
         let enforcement = if self.enforced { "" } else { ", recorded and not enforced" };

@@ -72,14 +72,27 @@ impl Invocation {
     pub fn run(
         &self,
         job: Job,
-        RunFlags { grants, publish }: RunFlags,
+        RunFlags { grants, publish, preset: presets }: RunFlags,
         server: Option<AdHoc>,
     ) -> Result<u8, Error> {
         let (read, write, allow_hosts) = (grants.read, grants.write, grants.allow_host);
-        let overrides = Overrides { read, write, allow_hosts, publish, server, ..self.overrides() };
+        let program = match &job {
+            Job::Agent(words) | Job::Command(words) => {
+                words.first().map(|word| word.to_string_lossy().into())
+            }
+            _ => None,
+        };
+        let overrides =
+            Overrides { read, write, allow_hosts, publish, presets, program, server, ..self.overrides() };
         let opening = self.opening(overrides)?;
         let loaded = Config::load(&opening.sources, &self.caller, &opening.overrides)?;
         loaded.notices.iter().filter(|_| !grants.quiet).for_each(|text| error::notice(text));
-        client::run(&BoxDir::at(loaded.box_dir).create()?, opening, client::start(job, grants.quiet))
+        let start = client::start(job, grants.quiet);
+        for (topic, text) in
+            start.is_narrated().then(|| loaded.overview(start.attended)).into_iter().flatten()
+        {
+            error::say(format_args!("{topic:<7}  {}", box_core::text::printable(&text)));
+        }
+        client::run(&BoxDir::at(loaded.box_dir).create()?, opening, start)
     }
 }

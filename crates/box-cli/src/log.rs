@@ -53,7 +53,7 @@ pub fn print(directory: &Path, options: &LogOptions) -> Result<(), Error> {
     }
 }
 
-fn selected(directory: &Path, options: &LogOptions) -> Result<Vec<Part>, Error> {
+pub fn selected(directory: &Path, options: &LogOptions) -> Result<Vec<Part>, Error> {
     let mut parts = parts(directory).during(directory.display())?;
     parts.retain(|part| options.run.as_ref().is_none_or(|run| *run == part.run));
     options.run.clone().filter(|_| parts.is_empty()).map_or(Ok(parts), |run| Err(Error::NoRun(run)))
@@ -98,10 +98,17 @@ impl Follower {
         Ok(Self { directory, options: LogOptions::default(), runs, damage: None })
     }
 
-    pub fn read(&mut self, mut visit: impl FnMut(&str)) -> Result<(), Error> {
+    /// Visits each decision in a form that fits a narrow screen.
+    pub fn read(&mut self, mut visit: impl FnMut(String)) -> Result<(), Error> {
         let mut text = Vec::new();
         self.write(&mut text)?;
-        String::from_utf8_lossy(&text).lines().for_each(&mut visit);
+        for line in String::from_utf8_lossy(&text).lines() {
+            let [time, _run, rest] = line.splitn(3, "  ").collect::<Vec<_>>()[..] else { continue };
+            // A launch is recorded under both of its actions.
+            if rest.split_whitespace().nth(1) != Some("shell:exec") {
+                visit(format!("{}  {rest}", time.rsplit('T').next().unwrap_or(time).trim_end_matches('Z')));
+            }
+        }
         Ok(())
     }
 

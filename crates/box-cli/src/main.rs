@@ -6,15 +6,18 @@ mod arguments;
 mod box_dir;
 mod client;
 mod error;
+mod init;
 mod inquiry;
 mod invocation;
 mod log;
+mod manual;
 mod mcp;
 mod output;
 mod policy;
 mod protocol;
 mod supervisor;
 mod trust;
+mod undo;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -69,7 +72,7 @@ fn execute(Arguments { config, name, command }: Arguments) -> Result<u8, Error> 
         Command::Run { flags, args } => this.run(Job::Agent(args), flags, None),
         Command::Exec { flags, command } => this.run(Job::Command(command), flags, None),
         Command::Mcp(McpCommand::Wrap(WrapOptions { server, grants, env, timeout, command })) => {
-            let flags = RunFlags { grants, publish: Vec::new() };
+            let flags = RunFlags { grants, ..RunFlags::default() };
             match server {
                 Some(name) => this.run(Job::Server(name), flags, None),
                 None => this.run(Job::AdHocServer, flags, Some(AdHoc { command, env, timeout })),
@@ -107,6 +110,13 @@ fn execute(Arguments { config, name, command }: Arguments) -> Result<u8, Error> 
         Command::Why { target, format } => with_policy_stack(|| this.why(target.as_deref(), format.json)),
         Command::Approve(options) => this.approve(&options),
         Command::Watch => this.watch(),
+        Command::Init { harness } => with_policy_stack(|| this.init(harness.as_deref())),
+        Command::Diff(options) => this.diff(&options),
+        Command::Undo { selection, force, yes } => this.undo(&selection, force, yes),
+        Command::Report { output, run } => this.report(output, run),
+        Command::Logout { harness } => this.logout(&harness),
+        Command::Completions { shell } => manual::completions(shell).map(|()| 0),
+        Command::Man => manual::page().map(|()| 0),
         Command::Status(format) => this.status(format.json),
         Command::History(HistoryCommand::Reset { yes }) => this.reset(yes),
         Command::Trust { yes } => trust::grant(&this.sources()?, &this.caller, yes).map(|()| 0),

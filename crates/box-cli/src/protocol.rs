@@ -73,6 +73,13 @@ pub struct Start {
     pub quiet: bool,
 }
 
+impl Start {
+    /// Whether it gets a banner and a summary.
+    pub fn is_narrated(&self) -> bool {
+        matches!(self.job, Job::Agent(_)) && !self.quiet
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Job {
     /// `agent.command`, with these words added.
@@ -86,6 +93,8 @@ pub enum Job {
     Schema(PathBuf),
     /// From inside a sandbox, about its own run.
     Why(Question),
+    /// From inside a sandbox: a page for the user's browser.
+    Open(String),
     /// Whichever table a program and its arguments stand for. The program is an alias's bare name,
     /// or the true path of a tool's program.
     Alias {
@@ -101,6 +110,8 @@ pub enum Event {
     Accepted,
     /// Before the workload starts, or after it has ended.
     Notice(String),
+    /// Harmless lines, after the workload has ended.
+    Summary(Vec<String>),
     /// A notice while it runs.
     Remark(String),
     /// The run with this id has a question.

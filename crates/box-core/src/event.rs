@@ -479,6 +479,9 @@ pub struct Request {
     pub(crate) unreadable: bool,
     /// Without these, a question is a denial.
     pub(crate) answers: Option<Answers>,
+    /// What the box itself would have a person asked, if the request is otherwise permitted.
+    pub(crate) question: Option<Box<Reason>>,
+    pub(crate) process: Option<crate::launch::Process>,
 }
 
 #[derive(Clone, Copy)]
@@ -503,6 +506,8 @@ impl Request {
             unseen: false,
             unreadable: false,
             answers: None,
+            question: None,
+            process: None,
         }
     }
 
@@ -572,6 +577,14 @@ impl Request {
 
     pub fn answers(&self) -> Option<&Answers> {
         self.answers.as_ref()
+    }
+
+    pub fn with_question(self, question: Reason) -> Self {
+        Self { question: Some(question.into()), quiet: false, ..self }
+    }
+
+    pub fn has_question(&self) -> bool {
+        self.question.is_some()
     }
 
     pub fn with_standing(self, standing: Standing) -> Self {

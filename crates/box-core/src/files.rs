@@ -7,6 +7,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 
 use crate::config::{Config, Grant, Process, Programs, Right, Role};
+use crate::dev::{UserSecrets, toolchains};
 use crate::paths::{Traced, is_runtime, is_system, resolve_existing, spell, too_broad, within};
 use crate::pattern::PathPattern;
 use crate::policy::Policy;
@@ -33,6 +34,7 @@ pub struct FileRules {
     mediates_listings: bool,
     sees_exits: bool,
     protections: Protections,
+    pub secrets: Option<Arc<UserSecrets>>,
     pub(crate) programs: Programs,
     /// The credential stores in its grants, as policy spells them.
     pub(crate) credential_reads: Vec<String>,
@@ -58,7 +60,18 @@ impl FileRules {
         committed: Arc<Committed>,
     ) -> Self {
         let (view, grants) = View::new(config, role, process, policy, program);
-        let deny: Vec<_> = process.deny.iter().cloned().chain(visible_secrets(config, &view)).collect();
+        let found = grants[process.grants.len()..].iter().filter(|_| config.dev.is_some());
+        let settings = found.flat_map(|grant| toolchains::SETTINGS.map(|name| grant.path.real.join(name)));
+        let settings = settings.filter(|file| file.exists()).map(PathPattern::exactly);
+        let deny: Vec<_> =
+            process.deny.iter().cloned().chain(visible_secrets(config, &view)).chain(settings).collect();
+        let overlaps =
+            |mount: &Mount| within(&mount.path, &config.workspace) || within(&config.workspace, &mount.path);
+        let secrets = (config.dev.is_some() && view.mounts.iter().any(overlaps)).then(|| {
+            let granted =
+                grants.iter().map(|grant| (grant.path.real.clone(), grant.right == Right::Write)).collect();
+            UserSecrets::new(&config.workspace, &config.private(), granted).into()
+        });
         let varies = |operation: FileOperation| {
             let covered = |path: &Path| {
                 view.sockets.iter().any(|socket| socket == path)
@@ -70,7 +83,10 @@ impl FileRules {
         };
         // What exists is covered by a mount; only mediation can hide what appears later.
         let hides_later = view.hidden.iter().any(|path| !path.exists());
-        let reads_vary = varies(FileOperation::ReadContent) || hides_later || !config.labels.is_empty();
+        let reads_vary = varies(FileOperation::ReadContent)
+            || hides_later
+            || !config.labels.is_empty()
+            || secrets.is_some();
 
         let all_grants = config.processes().flat_map(|process| &process.grants);
         let named: Vec<_> = all_grants.map(|grant| &grant.path).chain([&config.workspace_trace]).collect();
@@ -112,6 +128,7 @@ impl FileRules {
                 process.credential_stores(&view.home).map(|store| spell(&store, &view.home)).collect()
             },
             protections: Protections::new(&view, &config.workspace, committed),
+            secrets,
             view,
             grants,
         }
@@ -241,7 +258,8 @@ impl FileRules {
         };
         let quiet = !operation.changes() && !self.log_reads && labels.is_empty();
         let request = Request::file(operation, spell(path, &self.view.home), labels);
-        Some(Request { standing, quiet, ..request })
+        let question = self.secrets.as_ref().and_then(|secrets| secrets.question(operation, path));
+        Some(question.into_iter().fold(Request { standing, quiet, ..request }, Request::with_question))
     }
 
     /// As [`Self::request`], for an entry that moves along with its directory from `origin`. It is
@@ -262,7 +280,7 @@ impl FileRules {
             return Some(self.refusal(operation, path, protection.reason()));
         }
         let request = self.request_vetted(operation, path)?;
-        let labelled = request.input.is_labelled();
+        let labelled = request.input.is_labelled() || request.has_question();
         (labelled || !matches!(request.standing, Standing::Granted(_)) || policy.tells_apart(operation))
             .then_some(Request { quiet: !labelled, ..request })
     }

@@ -148,6 +148,18 @@ pub fn expand(path: impl AsRef<Path>, base: &Path, home: &Path) -> PathBuf {
     joined.components().collect()
 }
 
+/// Removes each `..`, without looking at the disk.
+pub fn normalise(path: &Path) -> PathBuf {
+    let mut plain = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::ParentDir => _ = plain.pop(),
+            component => plain.push(component),
+        }
+    }
+    plain
+}
+
 /// The part of `path` below `tree`, empty for the tree itself.
 ///
 /// Both must be normalised, which makes this a plain comparison of bytes; it runs on every open.

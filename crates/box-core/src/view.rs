@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Config, Grant, PACKAGE_DIRECTORY, Process, Right, Role, search};
+use crate::config::{Config, GIT_CONFIG, Grant, PACKAGE_DIRECTORY, Process, Right, Role, search};
+use crate::dev::identity::Identity;
+use crate::dev::toolchains;
 use crate::paths::{Link, Traced, credential_stores, expand, is_system, too_broad, within};
 use crate::policy::{NamedPath, Policy};
 use crate::runtime;
@@ -35,6 +37,8 @@ pub struct View {
     pub sockets: Vec<PathBuf>,
     /// Tools' programs, in whose place the agent finds `box`, which asks for the tool.
     pub tools: Vec<PathBuf>,
+    /// Read-only files that the host does not have, with their text.
+    pub files: Vec<(String, String)>,
 }
 
 impl View {
@@ -54,8 +58,10 @@ impl View {
         let is_writable = |path: &PathBuf| writable.iter().any(|tree| within(path, tree));
         let planted = |traced: &Traced| traced.links.iter().any(|link| is_writable(&link.path));
         let mut own: Vec<_> = program.into_iter().cloned().collect();
-        if matches!(role, Role::Server(_) | Role::Installer(_)) {
-            let search_path = process.env.get("PATH").map_or(&*config.search_path, OsStr::new);
+        let plantable = |traced: &Traced| planted(traced) || is_writable(&traced.real);
+        let search_path = process.env.get("PATH").map_or(&*config.search_path, OsStr::new);
+        let has_presets = *role == Role::Agent && !config.presets.is_empty();
+        if has_presets || matches!(role, Role::Server(_) | Role::Installer(_)) {
             let interpreter = process.interpreter.iter().flat_map(|name| search(name.as_ref(), search_path));
             own.extend(
                 interpreter
@@ -63,14 +69,23 @@ impl View {
                     .take(1)
                     .filter_map(|path| Traced::new(&path).ok()),
             );
-            let plantable = |traced: &Traced| planted(traced) || is_writable(&traced.real);
             let needed = own.iter().flat_map(|program| runtime::needs(program, search_path, &plantable));
             own.extend(needed.collect::<Vec<_>>());
         }
-        for path in &own {
+        if let Some(dev) = config.dev.as_ref().filter(|_| has_presets) {
+            own.extend(toolchains::find(search_path, &dev.homes, home, &plantable));
+        }
+        let programs = own.len();
+        let instructions =
+            config.harnesses.iter().filter(|_| has_presets).flat_map(|own| own.instructions(home));
+        own.extend(instructions.filter_map(|path| Traced::new(&path).ok()).filter(|own| !plantable(own)));
+        for (index, path) in own.iter().enumerate() {
             let private = config.state.iter().chain(&stores).any(|tree| within(&path.real, tree));
             if !(is_system(&path.real) || planted(path) || private || too_broad(&path.real, home)) {
-                grants.push(Grant { path: path.clone(), right: Right::Exec });
+                grants.push(Grant {
+                    path: path.clone(),
+                    right: if index < programs { Right::Exec } else { Right::Read },
+                });
             }
         }
 
@@ -117,7 +132,11 @@ impl View {
 
         let private_home = config.private_home(role, process);
         let package = process.package.clone().map(|installed| (installed, home.join(PACKAGE_DIRECTORY)));
-        (Self { home: home.clone(), private_home, package, mounts, links, hidden, sockets, tools }, grants)
+        let files = own_files(config, role, &sockets, &|path| plantable(&Traced::partial(path)));
+        (
+            Self { home: home.clone(), private_home, package, mounts, links, hidden, sockets, tools, files },
+            grants,
+        )
     }
 
     /// The innermost mount that holds `path`.
@@ -140,6 +159,28 @@ impl Grant {
     fn mount(&self) -> Mount {
         Mount { path: self.path.real.clone(), writable: self.right == Right::Write }
     }
+}
+
+/// What the presets give a sandbox.
+fn own_files(
+    config: &Config,
+    role: &Role,
+    sockets: &[PathBuf],
+    plantable: &dyn Fn(&Path) -> bool,
+) -> Vec<(String, String)> {
+    let harnesses = config.harnesses.iter().filter(|_| *role == Role::Agent);
+    let mut files: Vec<_> = harnesses.flat_map(|own| own.files.clone()).collect();
+    if let Some(dev) = config.dev.as_ref().filter(|_| matches!(role, Role::Agent | Role::Tool(_))) {
+        let identity = Identity { home: &config.home.real, workspace: &config.workspace, plantable };
+        let signs = dev.ssh_agent.as_ref().is_some_and(|agent| sockets.contains(agent));
+        let names = [GIT_CONFIG, "/etc/gitignore"];
+        files.extend(names.map(String::from).into_iter().zip(identity.compose(
+            &dev.git_files,
+            signs,
+            names[1],
+        )));
+    }
+    files
 }
 
 /// The host trees that some sandbox of this box can change.

@@ -14,7 +14,7 @@ use tokio::time::sleep;
 
 use crate::canonical::{self, Target};
 use crate::client::{Admission, Busy, Client, Switch};
-use crate::credentials::Selection;
+use crate::credentials::{Selection, TokenRequest};
 use crate::directory::Destination;
 use crate::forward::{Outbound, Unanswered};
 use crate::mcp::Brokered;
@@ -243,6 +243,10 @@ impl Exchange {
             let applies = Box::pin(Brokered::applies(&outbound, upload)).await?;
             brokered = brokered.filter(|_| applies);
         }
+        let for_tokens = TokenRequest::read(&mut outbound, upload).await?;
+        if let Some(response) = for_tokens.as_ref().and_then(TokenRequest::own_answer) {
+            return Ok(response);
+        }
         permits.iter_mut().for_each(|permit| permit.set_begun(true));
         let ongoing = if outbound.websocket { upload.ongoing.clone() } else { Vec::new() };
         let asked = match &brokered {
@@ -272,9 +276,10 @@ impl Exchange {
             ));
         }
         let response = outbound.relay(answered).await?;
-        match brokered {
-            Some(brokered) => Box::pin(brokered.relay(outbound, response)).await,
-            None => Ok(response),
+        match (for_tokens, brokered) {
+            (Some(request), _) => Box::pin(request.keep(&outbound, response)).await,
+            (_, Some(brokered)) => Box::pin(brokered.relay(outbound, response)).await,
+            _ => Ok(response),
         }
     }
 }

@@ -51,17 +51,20 @@ impl<T: Into<Refusal>> From<T> for Unanswered {
 impl Outbound {
     /// Sends the request, and once more with a new secret if the server has rejected one that expires.
     pub async fn ask(&mut self, upload: &mut Upload) -> Result<Answered, Unanswered> {
-        let Self { gateway, head, route, credential, .. } = self;
+        let credential = self.credential.clone();
+        let Self { gateway, head, route, .. } = self;
         let renewable = credential.as_ref().is_some_and(Attachment::is_renewable);
         let limit = if renewable { MAX_IN_MEMORY } else { REPEATABLE.0 };
         if upload.length().is_some_and(|length| length <= limit) {
             upload.hold(limit, REPEATABLE.1, &gateway.scratch).await?;
         }
+        let secret = match &credential {
+            Some(own) => Some(own.prepare(head, route.to.host.as_str(), upload, &gateway.scratch).await?),
+            None => None,
+        };
+        // Only now, since a login is not read until it is used.
         gateway.credentials.ask_for_plain_replies(&route.to, &mut head.headers);
-        let Some(credential) = &self.credential else { return self.send(None, upload).await };
-        let secret = credential
-            .prepare(&self.head, self.route.to.host.as_str(), upload, &self.gateway.scratch)
-            .await?;
+        let Some(secret) = secret else { return self.send(None, upload).await };
         let spare = upload.copy().filter(|_| renewable);
         let answered = self.send(Some(&secret), upload).await?;
         if answered.response.status() != StatusCode::UNAUTHORIZED {

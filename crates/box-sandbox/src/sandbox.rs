@@ -10,6 +10,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
 use box_core::files::FileRules;
+use box_core::undo::Journal;
 use box_core::{Actor, FileOperation};
 use nix::sys::stat::fstat;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
@@ -38,6 +39,7 @@ impl Drop for Creator {
 pub struct Setup {
     pub rules: Arc<FileRules>,
     pub actor: Actor,
+    pub journal: Arc<Journal>,
     pub program: Program,
     pub streams: [OwnedFd; 3],
     pub anchors: Anchors,
@@ -78,7 +80,7 @@ impl Starting {
 
     /// Returns once every layer is verified and the workload's launch is being decided.
     pub fn start(self, setup: Setup) -> Result<(Sandbox, Endpoints), SetupError> {
-        let Setup { rules, actor, program, streams, anchors, aliases, fixtures, steer } = setup;
+        let Setup { rules, actor, journal, program, streams, anchors, aliases, fixtures, steer } = setup;
         let mut inherited = Vec::new();
         for stream in &streams {
             let stat = fstat(stream).during("inspecting a standard stream")?;
@@ -117,8 +119,19 @@ impl Starting {
             terminal: next().ok(),
         };
         let network = sys::net::namespace(endpoints.gateway.as_fd()).during("identifying the network")?;
-        let parts =
-            Parts { listener, root, errands, network, inherited, rules, actor, fixtures, steer, stops };
+        let parts = Parts {
+            listener,
+            root,
+            errands,
+            network,
+            inherited,
+            rules,
+            actor,
+            journal,
+            fixtures,
+            steer,
+            stops,
+        };
         let mediator = Mediator::start(parts).during("starting the mediator")?;
         Ok((Sandbox { channel: self.channel, init, mediator }, endpoints))
     }

@@ -65,7 +65,7 @@ fn a_strands_agent_is_told_which_rule_refused_its_call() {
 }
 
 /// The outputs of the calls that a request to OpenAI's Responses API carries.
-fn outputs(request: &Seen) -> Vec<String> {
+pub fn outputs(request: &Seen) -> Vec<String> {
     let body: Value = serde_json::from_slice(&request.body).unwrap_or_default();
     let items = body["input"].as_array().into_iter().flatten();
     items
@@ -74,11 +74,12 @@ fn outputs(request: &Seen) -> Vec<String> {
         .collect()
 }
 
-fn responses(reads: &[Value], request: &Seen) -> Reply {
+/// Streams one response: the next of `calls`, each a namespace, a name and arguments, or the final text.
+pub fn responses(calls: &[(Option<&str>, &str, Value)], request: &Seen) -> Reply {
     let step = outputs(request).len();
-    let item = match reads.get(step) {
-        Some(read) => {
-            json!({"type": "function_call", "call_id": format!("call_{step}"), "namespace": "mcp__files", "name": "read_text_file", "arguments": read.to_string()})
+    let item = match calls.get(step) {
+        Some((namespace, name, arguments)) => {
+            json!({"type": "function_call", "call_id": format!("call_{step}"), "namespace": namespace, "name": name, "arguments": arguments.to_string()})
         }
         None => {
             json!({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "All done."}]})
@@ -97,7 +98,8 @@ fn responses(reads: &[Value], request: &Seen) -> Reply {
 fn codex_is_told_which_rule_refused_its_call() {
     let (project, reads) = documents();
     configure(&project);
-    let model = Mock::new(move |request| responses(&reads, request));
+    let calls = reads.map(|read| (Some("mcp__files"), "read_text_file", read));
+    let model = Mock::new(move |request| responses(&calls, request));
     let settings = [
         "model='mock'".into(),
         "model_provider='mock'".into(),

@@ -1,6 +1,6 @@
 //! The broker, between a client and a stdio server in its own sandbox.
 
-mod agents;
+pub mod agents;
 mod http;
 mod import;
 mod protocol;

@@ -1,6 +1,7 @@
 """Runs seeded random file operations in the working directory, printing each result and then the tree.
 
 Usage: random_operations.py FIRST_SEED SEEDS STEPS. Each seed gets a directory of its own.
+With ROUND in the environment the operations are others, for a tree that is there already.
 """
 
 import ctypes
@@ -176,9 +177,9 @@ def main():
     for seed in range(first, first + seeds):
         top = start + b"/%d" % seed
         os.umask(0o022)
-        os.makedirs(top + b"/fixed")
+        os.makedirs(top + b"/fixed", exist_ok=True)
         os.chdir(top)
-        sequence = Sequence(seed)
+        sequence = Sequence(seed + 1_000_000 * int(os.environ.get("ROUND", 0)))
         for step in range(steps):
             name = sequence.random.choice(operations)
             try:

@@ -24,7 +24,9 @@ pub const HOSTS: &str = "model.test api.test other.test host.box.internal";
 
 /// These are in their certificate too, and are reached only through a mock proxy.
 const PUBLIC_HOSTS: &str = "far.example github.com registry.npmjs.org pypi.org files.pythonhosted.org \
-                            index.crates.io static.crates.io proxy.golang.org";
+                            index.crates.io static.crates.io proxy.golang.org api.anthropic.com \
+                            platform.claude.com api.openai.com auth.openai.com chatgpt.com \
+                            bedrock-runtime.us-west-2.amazonaws.com";
 
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 

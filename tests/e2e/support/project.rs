@@ -40,6 +40,10 @@ static BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
     copy
 });
 
+fn usual_path() -> String {
+    format!("{}:/usr/local/bin:/usr/bin:/bin", BINARY.parent().unwrap().display())
+}
+
 pub struct Project {
     _directory: TempDir,
     pub home: PathBuf,
@@ -144,10 +148,9 @@ impl Project {
                 command
             }
         };
-        let path = format!("{}:/usr/local/bin:/usr/bin:/bin", BINARY.parent().unwrap().display());
         command
             .env_clear()
-            .env("PATH", path)
+            .env("PATH", usual_path())
             .env("HOME", &self.home)
             .env("USER", "tester")
             .env("LANG", "C.UTF-8");
@@ -166,6 +169,16 @@ impl Project {
     /// A command in the box.
     pub fn start_exec(&self, command: &[&str]) -> Running {
         self.start(&[&["exec", "--config", "box.toml", "--"], command].concat())
+    }
+
+    /// A script in a box that has no file.
+    pub fn dev(&self, script: &str) -> Ran {
+        self.run(&["exec", "--", "bash", "-ec", script])
+    }
+
+    /// Puts these directories first on its PATH.
+    pub fn with_path(self, directories: &str) -> Self {
+        self.env("PATH", &format!("{directories}:{}", usual_path()))
     }
 
     pub fn exec(&self, command: &[&str]) -> Ran {

@@ -59,7 +59,8 @@ impl Invocation {
 fn watch(box_dir: &BoxDir, signals: &SignalFd) -> Result<(), Error> {
     let (mut asking, mut follower) =
         (Asking::new(box_dir.clone(), None), Follower::latest(box_dir.records())?);
-    let (mut decisions, mut painted, keyboard) = (Vec::new(), String::new(), io::stdin());
+    let (mut decisions, mut denials, mut painted, keyboard) =
+        (Vec::new(), Vec::new(), String::new(), io::stdin());
     loop {
         let (mut keys, mut sources) =
             ([0; 4096], [keyboard.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
@@ -75,13 +76,20 @@ fn watch(box_dir: &BoxDir, signals: &SignalFd) -> Result<(), Error> {
         }
         asking.tend(keys)?;
         let size = window_size(io::stdout().as_fd());
-        follower.read(|line| decisions.push(line.to_owned()))?;
-        decisions.drain(..decisions.len().saturating_sub(size.0.saturating_sub(2)));
+        follower.read(|line| {
+            // A build's permits must not push a denial off the screen.
+            denials.extend((line.split_whitespace().nth(1) == Some("deny")).then(|| line.clone()));
+            decisions.push(line);
+        })?;
+        denials.drain(..denials.len().saturating_sub(size.0 / 4));
+        decisions.drain(..decisions.len().saturating_sub(size.0.saturating_sub(4 + denials.len())));
         let heading = ["box watch: questions will appear here. q leaves.".to_owned(), String::new()];
-        let lines = asking
-            .prompt
-            .as_ref()
-            .map_or_else(|| [&heading, &decisions[..]].concat(), |prompt| prompt.lines(size));
+        let between =
+            [String::new(), if denials.is_empty() { "No denials." } else { "The last denials:" }.into()];
+        let lines = asking.prompt.as_ref().map_or_else(
+            || [&heading, &decisions[..], &between, &denials].concat(),
+            |prompt| prompt.lines(size),
+        );
         let screen = paint(&lines, size);
         if screen != painted {
             show(&screen).during("cannot draw")?;

@@ -53,6 +53,22 @@ impl Aside {
         true
     }
 
+    /// What undoes the modes that a program which has crashed would leave on.
+    pub fn leftovers(&self) -> String {
+        let screen = self.model.screen();
+        let modes = [
+            (screen.alternate_screen(), "\x1b[?1049l\x1b[0m"),
+            (screen.hide_cursor(), "\x1b[?25h"),
+            (screen.bracketed_paste(), "\x1b[?2004l"),
+            (screen.application_cursor() || screen.application_keypad(), "\x1b[?1l\x1b>"),
+            (
+                screen.mouse_protocol_mode() != vt100::MouseProtocolMode::None,
+                "\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l",
+            ),
+        ];
+        modes.into_iter().filter_map(|(is_on, off)| is_on.then_some(off)).collect()
+    }
+
     /// What makes room for a question.
     pub fn enter(&mut self) -> String {
         self.held = Some(Vec::new());

@@ -103,6 +103,10 @@ impl Attendant<'_> {
                     self.terminal = None;
                     crate::error::notice(&text);
                 }
+                Event::Summary(lines) => {
+                    self.terminal = None;
+                    lines.iter().filter(|_| !start.quiet).for_each(|line| say(format_args!("{line}")));
+                }
                 Event::Started => {
                     let terminal = descriptors.pop().map(|inner| Terminal::new(inner, start.foreground));
                     self.terminal = terminal.transpose().during("cannot set up the terminal")?;

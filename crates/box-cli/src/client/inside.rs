@@ -16,6 +16,7 @@ use nix::errno::Errno;
 use super::attend::{Ending, attend};
 use crate::error::{During, Error};
 use crate::protocol::Job;
+use crate::supervisor::OPENER;
 
 fn own(name: &str) -> PathBuf {
     Path::new(BOX_MOUNT).join(name)
@@ -67,6 +68,11 @@ pub fn run(job: Job) -> Result<u8, Error> {
 
 /// An alias such as `node` shadows a program with other uses, which then runs as usual.
 pub fn run_alias(name: &Path, args: Vec<OsString>) -> Result<u8, Error> {
+    if name == Path::new(OPENER) {
+        let (channel, url) = (connect()?, args.last().ok_or(Error::NotAPage)?.to_string_lossy().into());
+        let _ = channel.send(&super::start(Job::Open(url), true), &[]);
+        return super::answer(&channel)?.map(|()| 0).ok_or(Error::RunEnded);
+    }
     let cwd = std::env::current_dir().unwrap_or_default().into();
     match ask(Job::Alias { program: name.into(), args: args.clone(), cwd })? {
         Ending::Exited(status) => Ok(status),

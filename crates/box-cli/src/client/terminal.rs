@@ -241,5 +241,7 @@ impl Terminal {
 impl Drop for Terminal {
     fn drop(&mut self) {
         self.give_back();
+        let leftovers = self.aside.leftovers();
+        self.write(leftovers.as_bytes());
     }
 }

@@ -6,6 +6,7 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use box_core::config::{Caller, Config, Overrides, Sources};
+use box_core::paths::resolve_existing;
 use box_core::text::{random_hex, sha256_hex};
 use box_core::{LoadError, SourceFile};
 use serde_json::{Map, Value as Json, json};
@@ -19,24 +20,39 @@ use crate::output::count;
 const KEYS: [&str; 2] = ["mcpServers", "servers"];
 const POLICY: &str = "policy.dw";
 
-pub fn import(path: &Path, target: &Path, write: bool, caller: &Caller) -> Result<(), Error> {
+/// What has been taken from a client's file.
+struct Gathered {
+    document: Json,
+    key: &'static str,
+    names: Vec<String>,
+    /// The client's new ones.
+    entries: Map<String, Json>,
+    secrets: Vec<(PathBuf, String)>,
+}
+
+/// Adds to `files` each server that `vet` accepts.
+fn gather(
+    path: &Path,
+    files: &mut Files,
+    caller: &Caller,
+    vet: impl Fn(&Conversion) -> Result<(), String>,
+) -> Result<Gathered, Error> {
     let client = SourceFile::read(path)?;
     let invalid = |cause: String, fix: &str| LoadError::about(path.display(), cause, fix);
     // VS Code allows comments and trailing commas.
-    let mut document: Json = jsonc_parser::parse_to_serde_value(&client.text, &Default::default())
+    let document: Json = jsonc_parser::parse_to_serde_value(&client.text, &Default::default())
         .map_err(|error| invalid(format!("it is not JSON: {error}"), "correct it"))?;
     let key = KEYS.into_iter().find(|key| document[key].is_object());
     let key =
         key.ok_or_else(|| invalid("it has no `mcpServers`".into(), "name the client's list of servers"))?;
 
-    let mut files = Files::open(target, caller)?;
     let (home, program) =
         (caller.home()?.real, std::env::current_exe().during("cannot find the box binary")?);
     let vault = caller
         .config_root()?
         .join("secrets")
         .join(&sha256_hex(files.config.path.as_os_str().as_encoded_bytes())[..12]);
-    let (mut entries, mut secrets, mut imported) = (Map::new(), Vec::new(), 0);
+    let (mut entries, mut secrets, mut names) = (Map::new(), Vec::new(), Vec::new());
     files.load(caller)?;
     for (label, original) in document[key].as_object().into_iter().flatten() {
         let name = label.replace(|c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c), "-");
@@ -57,9 +73,10 @@ pub fn import(path: &Path, target: &Path, write: bool, caller: &Caller) -> Resul
                 return Ok(());
             }
             let conversion = entry.convert(&context)?;
+            vet(&conversion)?;
             let grown = files.with(&name, &conversion)?;
             grown.load(caller).map_err(|error| error.cause().to_owned())?;
-            files = grown;
+            *files = grown;
             entries.extend(entry.command.map(|_| {
                 (label.clone(), wrapped(original, &conversion, &name, &program, &files.config.path))
             }));
@@ -68,29 +85,27 @@ pub fn import(path: &Path, target: &Path, write: bool, caller: &Caller) -> Resul
             Ok::<_, String>(())
         };
         match take() {
-            Ok(()) => imported += 1,
+            Ok(()) => names.push(name),
             Err(cause) => notice(&format!("the server `{label}` is left as it is: {cause}")),
         }
     }
-    if imported == 0 {
-        return Err(invalid(
-            "it has no server that can be imported".into(),
-            "see the notices above, or name another file",
-        )
-        .into());
+    Ok(Gathered { document, key, names, entries, secrets })
+}
+
+pub fn import(path: &Path, target: &Path, write: bool, caller: &Caller) -> Result<(), Error> {
+    let mut files = Files::open(target, caller)?;
+    let Gathered { mut document, key, names, entries, secrets } =
+        gather(path, &mut files, caller, |_| Ok(()))?;
+    if names.is_empty() {
+        let fix = "see the notices above, or name another file";
+        return Err(LoadError::about(path.display(), "it has no server that can be imported", fix).into());
     }
 
     for (path, secret) in secrets {
         path.parent().map_or(Ok(()), create_private)?;
         replace(&path, secret.as_bytes(), 0o600)?;
     }
-    // The policy first, which is of no use until the configuration names it.
-    [&files.policy, &files.config]
-        .into_iter()
-        .try_for_each(|file| replace(&file.path, file.text.as_bytes(), 0o644))?;
-    if files.trusted {
-        crate::trust::grant(&files.sources(), caller, true)?;
-    }
+    files.write(caller)?;
     let printed = serde_json::to_string_pretty(&json!({ key: entries }))
         .map_err(std::io::Error::from)
         .during("cannot print")?;
@@ -99,7 +114,7 @@ pub fn import(path: &Path, target: &Path, write: bool, caller: &Caller) -> Resul
         say(format_args!(
             "{} has {}. {} is unchanged",
             files.config.path.display(),
-            count(imported, "server"),
+            count(names.len(), "server"),
             path.display()
         ));
         return Ok(());
@@ -132,18 +147,18 @@ fn wrapped(original: &Json, conversion: &Conversion, name: &str, program: &Path,
 
 /// The box's two files as they will be.
 #[derive(Clone)]
-struct Files {
-    config: SourceFile,
-    policy: SourceFile,
+pub struct Files {
+    pub config: SourceFile,
+    pub policy: SourceFile,
     /// Whether nothing in them has yet to be looked at by the user.
-    trusted: bool,
+    pub trusted: bool,
 }
 
 impl Files {
     fn open(target: &Path, caller: &Caller) -> Result<Self, Error> {
         let sources = crate::trust::read(target.symlink_metadata().is_ok().then_some(target), false, caller)?;
         let mut trusted = !sources.untrusted;
-        let directory = box_core::paths::resolve_existing(target.parent().unwrap_or(target));
+        let directory = resolve_existing(target.parent().unwrap_or(target));
         let new = |path: PathBuf| SourceFile::new(path, String::new());
         let mut config =
             sources.config.unwrap_or_else(|| new(directory.join(target.file_name().unwrap_or_default())));
@@ -163,7 +178,44 @@ impl Files {
         Sources { config: Some(self.config.clone()), policy: Some(self.policy.clone()), ..Sources::default() }
     }
 
-    fn load(&self, caller: &Caller) -> Result<(), LoadError> {
+    pub fn write(&self, caller: &Caller) -> Result<(), Error> {
+        // The policy first, which is of no use until the configuration names it.
+        [&self.policy, &self.config]
+            .into_iter()
+            .try_for_each(|file| replace(&file.path, file.text.as_bytes(), 0o644))?;
+        if self.trusted { crate::trust::grant(&self.sources(), caller, true) } else { Ok(()) }
+    }
+
+    /// Takes the servers of a project's own list that ask for nothing beyond the project, and returns their names.
+    pub fn adopt(&mut self, list: &Path, caller: &Caller) -> Vec<String> {
+        let is_inside = |path: &toml::Value| {
+            path.as_str().is_some_and(|own| {
+                !own.starts_with('~') && resolve_existing(&caller.cwd.join(own)).starts_with(&caller.cwd)
+            })
+        };
+        let is_modest = |(key, value): (&String, &toml::Value)| match (&**key, value.as_table()) {
+            ("filesystem", Some(lists)) => {
+                lists.values().all(|own| own.as_array().is_some_and(|own| own.iter().all(is_inside)))
+            }
+            (key, _) => ["type", "command", "env", "workspace"].contains(&key),
+        };
+        let vet = |own: &Conversion| {
+            let why = || {
+                format!(
+                    "it wants a secret, a host or other files. Read it, and run `box mcp import {}`",
+                    list.display()
+                )
+            };
+            (own.routes.is_empty() && own.secrets.is_empty() && own.server.iter().all(is_modest))
+                .then_some(())
+                .ok_or_else(why)
+        };
+        gather(list, self, caller, vet)
+            .inspect_err(|error| say(format_args!("notice: {error}")))
+            .map_or(Vec::new(), |own| own.names)
+    }
+
+    pub fn load(&self, caller: &Caller) -> Result<(), LoadError> {
         Config::load(&self.sources(), caller, &Overrides::default())?.load_policy(&self.sources()).map(drop)
     }
 

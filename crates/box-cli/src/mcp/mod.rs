@@ -5,7 +5,7 @@ mod import;
 
 use box_mcp_broker::{Change, Pins};
 
-pub use self::import::import;
+pub use self::import::{Files, import};
 use crate::box_dir::BoxDir;
 use crate::error::{Error, say};
 use crate::trust::confirm;

@@ -56,6 +56,9 @@ pub(super) fn compose(
     env.extend(task.process.env.iter().map(|(name, value)| (name.clone(), value.into())));
 
     let own = Path::new(BOX_MOUNT);
+    if task.aliases.iter().any(|alias| alias == super::OPENER) {
+        env.insert("BROWSER".into(), own.join(init::ALIASES).join(super::OPENER).into());
+    }
     env.extend(CA_VARIABLES.iter().map(|name| (name.to_string(), own.join(init::CA_CERTIFICATE).into())));
     // Any Java reads this, wherever its own trust store is. The user's options come later, and win.
     let java = env.entry("JAVA_TOOL_OPTIONS".into()).or_default();

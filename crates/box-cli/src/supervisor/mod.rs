@@ -2,6 +2,8 @@
 //!
 //! The first client starts it, and it ends with the last.
 
+mod browser;
+mod ending;
 mod environment;
 mod package;
 mod publish;
@@ -24,6 +26,7 @@ use box_core::approvals::{self, Asker};
 use box_core::config::Config;
 use box_core::policy::thread;
 use box_core::records::{Records, files};
+use box_core::undo::{Journal, Store};
 use box_core::workbench::Player;
 use box_gateway::Secrets;
 use box_sandbox::{Channel, Fixtures, Starting};
@@ -31,6 +34,8 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 
+pub use self::browser::OPENER;
+use self::ending::TerminalMode;
 use self::reload::{Loaded, Origin};
 use self::run::Run;
 use crate::box_dir::{BoxDir, RunDir};
@@ -136,7 +141,10 @@ impl Supervisor {
         }
         let _ = client.send(&last_event, &[]);
         drop(leftovers.sandbox);
-        leftovers.log_size.into_iter().for_each(|limit| files::rotate(&self.box_dir.records(), limit));
+        if let Some(limit) = leftovers.log_size {
+            files::rotate(&self.box_dir.records(), limit);
+            self.undo_store().forget_old_runs();
+        }
         if last_client {
             std::process::exit(0);
         }
@@ -220,11 +228,19 @@ impl Supervisor {
             caller,
             secrets,
             log,
+            journal: Journal::new(&self.undo_store(), records.run(), config.undo_size).into(),
             records,
             asker,
             committed: Arc::default(),
+            callbacks: Mutex::default(),
         };
+        let mode = TerminalMode::of(&streams);
         let ended = run.execute(starting?, start, three_streams(streams)?, client, &mut leftovers.sandbox);
+        if matches!(ended, Err(Error::RunEnded)) {
+            mode.into_iter().for_each(TerminalMode::restore);
+            // Its processes are still dying, and the journal must see what they have left.
+            leftovers.sandbox = None;
+        }
         log.desk().into_iter().for_each(|desk| desk.shelves.forget(Some(run.records.run())));
         let status = match &ended {
             Ok(Event::Exited { status }) => Some(*status),
@@ -234,6 +250,7 @@ impl Supervisor {
         if let Err(error) = run.records.end(status.map(i32::from)) {
             tracing::error!("{error}");
         }
+        run.conclude(start.is_narrated(), client);
         ended
     }
 
@@ -252,6 +269,10 @@ impl Supervisor {
         };
         notices.into_iter().for_each(tell);
         Ok((origin, loaded.log.clone()))
+    }
+
+    fn undo_store(&self) -> Store {
+        Store::new(&self.box_dir.private())
     }
 
     fn log(&self) -> Option<Arc<EventLog>> {

@@ -10,9 +10,13 @@ use box_core::config::{Caller, Config, Role};
 use box_core::protect::Committed;
 use box_core::records::Records;
 use box_core::tracked::TrackedSecrets;
+use box_core::undo::Journal;
 use box_gateway::Secrets;
 use box_sandbox::{Channel, Sandbox, Starting};
 
+use parking_lot::Mutex;
+
+use super::browser::Callbacks;
 use super::reload::Origin;
 use super::workload::{Task, Workload};
 use super::{Supervisor, answer, failure, receive, tables, thread, three_streams};
@@ -32,6 +36,8 @@ pub(super) struct Run<'a> {
     pub records: Arc<Records>,
     pub asker: Arc<Asker>,
     pub committed: Arc<Committed>,
+    pub journal: Arc<Journal>,
+    pub callbacks: Mutex<Callbacks>,
 }
 
 impl Run<'_> {
@@ -46,10 +52,26 @@ impl Run<'_> {
     ) -> Result<Event, Error> {
         let agent = &self.config.agent;
         let words: Vec<OsString> = match &start.job {
-            Job::Agent(args) => agent.command.iter().map(Into::into).chain(args.iter().cloned()).collect(),
+            Job::Agent(args) => {
+                // With no command at all, a preset's own program is meant.
+                let lacks_one = agent.command.is_empty()
+                    && args.first().is_none_or(|first| first.as_encoded_bytes().starts_with(b"-"));
+                let implied = self
+                    .config
+                    .harnesses
+                    .iter()
+                    .map(|own| own.program)
+                    .find(|own| lacks_one && !own.is_empty());
+                implied
+                    .into_iter()
+                    .chain(agent.command.iter().map(String::as_str))
+                    .map(Into::into)
+                    .chain(args.iter().cloned())
+                    .collect()
+            }
             Job::Command(command) => command.clone(),
             Job::Schema(directory) => return self.write_schemas(directory, start, &streams, client),
-            Job::Server(_) | Job::AdHocServer | Job::Alias { .. } | Job::Why(_) => {
+            Job::Server(_) | Job::AdHocServer | Job::Alias { .. } | Job::Why(_) | Job::Open(_) => {
                 let task = tables::task_for(self.config, &start.job)?.ok_or(Error::NoCommand)?;
                 return self.start_table(starting, task, start, streams, client);
             }
@@ -63,6 +85,7 @@ impl Run<'_> {
             aliases,
             secrets: Vec::new(),
         };
+        self.config.furnish().into_iter().for_each(|notice| drop(client.send(&Event::Notice(notice), &[])));
         let mut ports = self.publish(client)?;
         let workload = self.launch(starting, task, start, streams)?;
         ports.serve(workload.sandbox())?;
@@ -104,7 +127,7 @@ impl Run<'_> {
         ended
     }
 
-    /// Serves a request from inside the agent's sandbox, which can ask why, and start only what a table names.
+    /// Serves a request from inside the agent's sandbox, which can ask why, have a page opened, and start only what a table names.
     fn answer(&self, client: &Channel, agent: &Workload) -> Result<Event, Error> {
         let (start, streams) = receive::<Start>(client)?;
         if let Job::Why(question) = &start.job {
@@ -113,6 +136,9 @@ impl Run<'_> {
                 &self.supervisor.box_dir.records(),
                 Some(self.records.run()),
             )?);
+        }
+        if let Job::Open(url) = &start.job {
+            return answer(self.open_page(url, agent, client)?);
         }
         match tables::task_for(self.config, &start.job)? {
             Some(task) => self.start_table(Starting::new()?, task, &start, three_streams(streams)?, client),

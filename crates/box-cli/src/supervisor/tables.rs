@@ -21,6 +21,7 @@ pub(super) fn aliases(config: &Config) -> Vec<String> {
         .values()
         .chain(config.mcp.values().map(|server| &server.process))
         .filter_map(alias_of)
+        .chain(config.has_browser().then_some(super::OPENER))
         .map(String::from)
         .collect();
     aliases.sort();
@@ -45,7 +46,9 @@ pub(super) fn task_for<'a>(config: &'a Config, job: &Job) -> Result<Option<Task<
             return Ok(Some(server(config, (table.0, &table.1.process))));
         }
         Job::Alias { program, args, cwd } => (program, args, cwd),
-        Job::Agent(_) | Job::Command(_) | Job::Schema(_) | Job::Why(_) => return Err(Error::Inside),
+        Job::Agent(_) | Job::Command(_) | Job::Schema(_) | Job::Why(_) | Job::Open(_) => {
+            return Err(Error::Inside);
+        }
     };
     let named = |(_, table): &(&String, &Process)| {
         alias_of(table).is_some_and(|alias| program == Path::new(alias))

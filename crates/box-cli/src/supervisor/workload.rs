@@ -110,6 +110,7 @@ impl Run<'_> {
         let (sandbox, endpoints) = starting.start(Setup {
             rules,
             actor,
+            journal: self.journal.clone(),
             program: Program {
                 path: path.into(),
                 args,

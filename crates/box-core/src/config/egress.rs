@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use super::{Loader, Source, raw};
 use crate::LoadError;
+use crate::harness::{Key, PLACEHOLDER_MARK};
 use crate::host::{Host, HostPattern};
 use crate::source::Mistake;
+use crate::text::sha256_hex;
 
 #[derive(Clone, Debug)]
 pub struct Route {
@@ -24,6 +26,8 @@ pub struct Route {
     used_by: Option<Vec<String>>,
     /// Where `secret.ref` is written.
     pub place: String,
+    /// The placeholder of a preset's route. Such routes can overlap, and a request need not use any.
+    pub preset: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -97,6 +101,40 @@ impl Destination {
 }
 
 impl Route {
+    pub(super) fn of_preset(
+        name: &str,
+        source: Source,
+        key: Option<&Key>,
+        destinations: &[String],
+    ) -> Result<Self, Mistake> {
+        let placement = match (&source, key.and_then(|key| key.header.clone())) {
+            (Source::Aws { .. }, _) => Placement::Signature,
+            (_, Some(name)) => Placement::Header { name, prefix: String::new() },
+            _ => Placement::Header { name: "Authorization".into(), prefix: "Bearer ".into() },
+        };
+        let placeholder = |key: &Key| format!("{}{}", key.prefix, sha256_hex(key.variable.as_bytes()));
+        Ok(Self {
+            name: name.into(),
+            destinations: destinations
+                .iter()
+                .map(|text| Destination::parse(text))
+                .collect::<Result<_, _>>()?,
+            variable: key.map(|key| key.variable.clone()),
+            always: placement == Placement::Signature,
+            placeholder_prefix: None,
+            ttl: None,
+            used_by: Some(vec!["agent".into()]),
+            place: format!("the {name} preset"),
+            preset: Some(key.map_or(PLACEHOLDER_MARK.into(), placeholder)),
+            source,
+            placement,
+        })
+    }
+
+    pub(super) fn hosts(&self) -> impl Iterator<Item = HostPattern> {
+        self.destinations.iter().map(|to| to.host.clone())
+    }
+
     pub(super) fn host_of(destination: &str) -> Result<HostPattern, Mistake> {
         Destination::parse(destination).map(|to| to.host)
     }
@@ -210,6 +248,7 @@ impl Loader<'_> {
             placement,
             variable,
             always,
+            preset: None,
         })
     }
 

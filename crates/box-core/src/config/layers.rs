@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, Config, FILE_NAME, Loader, Process, Right, Sources, raw};
+use super::{Caller, Config, FILE_NAME, Loader, Process, Sources, raw};
 use crate::network::Mode;
 use crate::paths::{Traced, credential_stores, resolve_existing, within};
 use crate::{LoadError, SourceFile};
 
 /// What a layer may set.
-const SHARED: [&str; 14] = [
+const SHARED: [&str; 15] = [
     "agent.env",
     "agent.env_pass",
     "agent.filesystem",
@@ -25,6 +25,7 @@ const SHARED: [&str; 14] = [
     "network.passthrough",
     "policy",
     "presets",
+    "undo.max_size",
 ];
 /// What is read of a file that is not trusted. Of the grants and the mode, only what narrows the defaults is used.
 const TIGHTENING: [&str; 9] = [
@@ -84,13 +85,6 @@ impl Layer {
 }
 
 impl Loader<'_> {
-    /// Whether it names `dev`, which is the only one.
-    pub(super) fn presets(&self, names: &[raw::Text]) -> Result<bool, LoadError> {
-        let others = ["claude-code", "codex", "gemini-cli", "kiro-cli", "opencode", "strands"];
-        names.iter().try_for_each(|name| self.choice(&Some(name.clone()), &["dev"], &others).map(drop))?;
-        Ok(!names.is_empty())
-    }
-
     /// What counts of a file that is not trusted, and a notice of the rest.
     pub(super) fn tightening(&self) -> Result<(raw::Document, Vec<String>), LoadError> {
         let (mut document, others) = raw::Document::parse_only(self.file, &TIGHTENING)?;
@@ -180,8 +174,9 @@ impl Config {
             // Its paths are the file's own, not each workspace's.
             let beside = Loader { base: file.path.parent().unwrap_or(&home), ..loader };
             self.approvals = beside.approvals(&document.approvals, self.approvals.clone())?;
-            (self.dev, self.log_reads) =
-                (self.dev | loader.presets(&document.presets)?, self.log_reads | document.log.reads);
+            self.presets.extend(loader.presets(&document.presets)?);
+            self.log_reads |= document.log.reads;
+            self.undo_size = loader.size(&document.undo.max_size, self.undo_size, 0)?;
             for label in loader.labels(&document, &workspace)? {
                 self.add_label(label, &file.path)?;
             }
@@ -196,7 +191,11 @@ impl Config {
         ceiling: Option<Mode>,
         untrusted: bool,
     ) -> Result<(), LoadError> {
-        let Some(ceiling) = ceiling.or(untrusted.then_some(Mode::Blocked)) else { return Ok(()) };
+        let usual = if self.has_preset("dev") { Mode::Common } else { Mode::Blocked };
+        self.network.mode = if chosen { self.network.mode } else { ceiling.unwrap_or(usual) };
+        self.asks_about_hosts =
+            self.has_preset("dev") && self.network.mode.min(ceiling.unwrap_or(usual)) != Mode::Blocked;
+        let Some(ceiling) = ceiling.or(untrusted.then_some(usual)) else { return Ok(()) };
         if self.log_only && ceiling != Mode::Open {
             return Err(LoadError::about(
                 "enforcement = \"log_only\"",
@@ -208,7 +207,7 @@ impl Config {
                 if untrusted { "this file is not trusted" } else { "a layer above sets a stricter one" };
             self.notices.push(format!("`network.mode` is ignored: {why}"));
         }
-        self.network.mode = if chosen { self.network.mode.min(ceiling) } else { ceiling };
+        self.network.mode = self.network.mode.min(ceiling);
         Ok(())
     }
 
@@ -236,22 +235,5 @@ impl Config {
             process.deny.extend(denials.deny.iter().cloned());
             process.deny_write.extend(denials.deny_write.iter().cloned());
         }
-    }
-
-    /// The `dev` preset's grants: any program and, unless the file has `narrowed` it, the workspace.
-    pub(super) fn grant_defaults(&mut self, narrowed: bool) -> Result<(), LoadError> {
-        if crate::paths::too_broad(&self.workspace, &self.home.real) {
-            let cause = "by default the working directory is granted, and this one holds your home or the host's own state";
-            return Err(LoadError::about(
-                self.workspace.display(),
-                cause,
-                "change to a project's directory, or pass --config",
-            ));
-        }
-        self.agent.programs = super::Programs::Any;
-        for right in [Right::Read, Right::Write].into_iter().filter(|_| !narrowed) {
-            self.agent.grants.push(self.new_grant("the working directory", &self.workspace, right)?);
-        }
-        Ok(())
     }
 }

@@ -6,14 +6,16 @@ mod egress;
 mod layers;
 mod loader;
 mod network;
+mod overview;
 mod package;
+mod presets;
 mod process;
 mod raw;
 mod secret;
 mod server;
 mod sources;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -24,17 +26,19 @@ pub use self::caller::{Caller, search};
 pub use self::egress::{Placement, Route};
 use self::loader::Loader;
 pub use self::package::{PACKAGE_DIRECTORY, Package};
+pub(crate) use self::presets::GIT_CONFIG;
 pub use self::process::{CA_VARIABLES, Process};
 pub(crate) use self::process::{Grant, Programs, Right};
 pub(crate) use self::raw::parse_toml;
 pub use self::secret::{CommandError, Source, Untrusted};
 pub use self::server::{AdHoc, Remote, Server, parse_duration, script_of};
 pub use self::sources::Sources;
+use crate::harness::Harness;
 use crate::host::HostPattern;
 use crate::network::{Mode, Network, Published};
 use crate::paths::{Traced, expand, resolve_existing, within};
 use crate::pattern::PathPattern;
-use crate::policy::{Origin, Policy};
+use crate::policy::{Origin, Policy, Unmatched};
 use crate::text::sha256_hex;
 use crate::{LoadError, SourceFile};
 
@@ -43,6 +47,7 @@ pub const FILE_NAME: &str = "box.toml";
 pub const PRIVATE: &str = "private";
 const REGISTRIES: [&str; 3] = ["registry.npmjs.org", "pypi.org", "files.pythonhosted.org"];
 const DEFAULT_LOG_SIZE: u64 = 512 << 20;
+const DEFAULT_UNDO_SIZE: u64 = 2 << 30;
 const MAX_NAME: usize = 32;
 const MAX_TABLE_NAME: usize = 128;
 
@@ -55,6 +60,9 @@ pub struct Overrides {
     pub write: Vec<PathBuf>,
     pub allow_hosts: Vec<String>,
     pub publish: Vec<Published>,
+    pub presets: Vec<String>,
+    /// The command's first word, which may imply a preset.
+    pub program: Option<String>,
     /// A server with no table, which gets the grants and hosts in place of the agent.
     pub server: Option<AdHoc>,
 }
@@ -81,8 +89,13 @@ pub struct Config {
     pub log_size: u64,
     log_only: bool,
     pub approvals: Approvals,
-    /// Whether the `dev` preset applies.
-    dev: bool,
+    /// The most that is kept for undo, in bytes.
+    pub undo_size: u64,
+    pub presets: BTreeSet<String>,
+    pub harnesses: Vec<Harness>,
+    pub(crate) dev: Option<presets::Dev>,
+    /// Whether a host that no rule covers is asked about, where `[approvals]` does not say.
+    asks_about_hosts: bool,
     /// The servers of a file that is not trusted, which its rules may name.
     dormant: Vec<String>,
     /// Where the user's layer and saved answers are.
@@ -208,12 +221,12 @@ impl Loader<'_> {
         Ok(tools)
     }
 
-    fn log_size(&self, text: &Option<raw::Text>) -> Result<u64, LoadError> {
-        let Some(text) = text else { return Ok(DEFAULT_LOG_SIZE) };
+    fn size(&self, text: &Option<raw::Text>, default: u64, least: u64) -> Result<u64, LoadError> {
+        let Some(text) = text else { return Ok(default) };
         let bytes = |(unit, shift): (&str, u32)| {
             text.get_ref().strip_suffix(unit)?.trim().parse::<u64>().ok()?.checked_mul(1 << shift)
         };
-        let size = [("MiB", 20), ("GiB", 30)].into_iter().find_map(bytes).filter(|&size| size > 0);
+        let size = [("MiB", 20), ("GiB", 30)].into_iter().find_map(bytes).filter(|&size| size >= least);
         size.ok_or_else(|| {
             self.at(
                 text,
@@ -306,12 +319,15 @@ impl Config {
                 routes,
                 labels: Vec::new(),
                 approvals: Approvals::default(),
-                dev: loader.presets(&document.presets)?
-                    || ((sources.config.is_none() || sources.untrusted) && overrides.server.is_none()),
+                presets: loader.presets(&document.presets)?.into_iter().collect(),
+                harnesses: Vec::new(),
+                dev: None,
+                asks_about_hosts: false,
+                undo_size: DEFAULT_UNDO_SIZE,
                 dormant: if sources.untrusted { loader.server_names() } else { Vec::new() },
                 user_directory: caller.config_root()?,
                 log_reads: document.log.reads,
-                log_size: loader.log_size(&document.log.max_size)?,
+                log_size: loader.size(&document.log.max_size, DEFAULT_LOG_SIZE, 1)?,
                 log_only: loader.enforcement(&document.policy)? == "log_only",
                 workspace_trace: Traced::partial(&written),
                 box_dir,
@@ -328,13 +344,20 @@ impl Config {
                 document.network.mode.as_ref(),
             );
             let (denials, ceiling) = config.lay(&sources.layers, caller)?;
+            config.undo_size = loader.size(&document.undo.max_size, config.undo_size, 0)?;
+            if (sources.config.is_none() || sources.untrusted) && overrides.server.is_none() {
+                config.presets.extend(presets::implied(overrides.program.as_deref()));
+            }
+            for name in &overrides.presets {
+                config.presets.insert(presets::known(name).map_err(|mistake| mistake.about("--preset"))?);
+            }
             config.settle_mode(mode.is_some(), ceiling, sources.untrusted)?;
             for label in loader.labels(&document, &config.workspace)? {
                 config.add_label(label, &loader.file.path)?;
             }
             config.approvals = loader.approvals(&document.approvals, config.approvals.clone())?;
-            if config.dev && overrides.server.is_none() {
-                config.grant_defaults(narrowed)?;
+            if overrides.server.is_none() {
+                config.apply_presets(narrowed, caller)?;
             }
             config.apply(overrides, caller)?;
             config.bind(&denials);
@@ -385,7 +408,9 @@ impl Config {
 
     pub fn load_policy(&self, sources: &Sources) -> Result<Policy, LoadError> {
         let servers: Vec<_> = self.server_names().chain(self.dormant.iter().map(String::as_str)).collect();
-        let dev = self.dev.then(|| SourceFile::new("the dev preset".into(), include_str!("dev.dw").into()));
+        let dev = self
+            .has_preset("dev")
+            .then(|| SourceFile::new("the dev preset".into(), include_str!("../../presets/dev.dw").into()));
         let layers = sources
             .layers
             .iter()
@@ -396,8 +421,21 @@ impl Config {
             .map(|file| (if sources.untrusted { Origin::Untrusted } else { Origin::Project }, file));
         let files: Vec<_> = layers.chain(dev.iter().map(|file| (Origin::Preset, file))).chain(own).collect();
         let mut policy = Policy::join(&files, self.label_names(), &servers, &self.home.real)?;
-        (policy.log_only, policy.asks_unmatched) = (self.log_only, self.approvals.unmatched == Some(true));
+        (policy.log_only, policy.unmatched) = (self.log_only, self.unmatched());
         Ok(policy)
+    }
+
+    pub(crate) fn unmatched(&self) -> Unmatched {
+        match self.approvals.unmatched {
+            Some(true) => Unmatched::Ask,
+            None if self.asks_about_hosts => Unmatched::AskAboutHosts,
+            _ => Unmatched::Deny,
+        }
+    }
+
+    /// Where the user's boxes are by default.
+    fn state_root(&self) -> &Path {
+        &self.state[1]
     }
 
     /// The box's directory of records, history and pins.

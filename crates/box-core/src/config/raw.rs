@@ -51,6 +51,7 @@ pub(super) struct Document {
     pub network: Network,
     pub labels: Table<Vec<Text>>,
     pub log: Log,
+    pub undo: Undo,
     pub presets: Vec<Text>,
     pub approvals: Approvals,
     pub containment: Containment,
@@ -173,6 +174,12 @@ pub(super) enum Port {
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Log {
     pub reads: bool,
+    pub max_size: Option<Text>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Undo {
     pub max_size: Option<Text>,
 }
 

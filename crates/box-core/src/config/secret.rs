@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Caller, Config, Loader, raw, search};
 use crate::LoadError;
+use crate::harness::{Login, LoginStore};
 use crate::paths::{Traced, within};
 use crate::policy::Policy;
 use crate::source::Mistake;
@@ -22,15 +23,33 @@ pub enum Source {
         credentials: PathBuf,
         config: PathBuf,
     },
+    /// A subscription's. `home` is the private home of the agent that may log in.
+    Login {
+        login: Box<Login>,
+        store: LoginStore,
+        home: PathBuf,
+    },
 }
 
 impl Source {
+    pub(super) fn aws(profile: &str, caller: &Caller, home: &Path) -> Self {
+        let file = |variable, name| match caller.var(variable) {
+            Some(path) => crate::paths::expand(path, &caller.cwd, home),
+            None => home.join(".aws").join(name),
+        };
+        Self::Aws {
+            profile: Some(profile.to_owned()).filter(|profile| !profile.is_empty()),
+            credentials: file("AWS_SHARED_CREDENTIALS_FILE", "credentials"),
+            config: file("AWS_CONFIG_FILE", "config"),
+        }
+    }
+
     /// The files that hold the secret, or say how to get it.
     pub(crate) fn files(&self) -> Vec<&Path> {
         match self {
             Self::File(path) => vec![path],
             Self::Aws { credentials, config, .. } => vec![credentials, config],
-            Self::Variable(_) | Self::Command(_) => Vec::new(),
+            Self::Variable(_) | Self::Command(_) | Self::Login { .. } => Vec::new(),
         }
     }
 }
@@ -63,17 +82,7 @@ impl Loader<'_> {
                 }
                 Ok(self.outside_command(words))
             }
-            Some(("aws", profile)) => {
-                let file = |variable, name| match self.caller.var(variable) {
-                    Some(path) => crate::paths::expand(path, &self.caller.cwd, self.home),
-                    None => self.home.join(".aws").join(name),
-                };
-                Ok(Source::Aws {
-                    profile: Some(profile.to_owned()).filter(|profile| !profile.is_empty()),
-                    credentials: file("AWS_SHARED_CREDENTIALS_FILE", "credentials"),
-                    config: file("AWS_CONFIG_FILE", "config"),
-                })
-            }
+            Some(("aws", profile)) => Ok(Source::aws(profile, self.caller, self.home)),
             Some(("credsd", _)) => Err(self.unimplemented(reference, "`credsd://`")),
             // No excerpt: the line may hold the secret itself.
             _ => Err(LoadError::about(

@@ -99,6 +99,21 @@ impl Line<'_> {
         is_word(name.trim()).then(|| Meaning::Entry { key, value: unquote(value) })
     }
 
+    /// Its key, with `*` for a subsection, and its value. A comment may follow its header.
+    pub fn entry(&self) -> Option<(String, String)> {
+        let header = &self.header[..=self.header.find(']')?];
+        let text = if self.text == self.header { self.text[header.len()..].trim() } else { self.text };
+        if let Meaning::Entry { key, value } = (Line { header, text }).meaning()? {
+            Some((key, value))
+        } else {
+            None
+        }
+    }
+
+    pub fn subsection(&self) -> &str {
+        self.header.split('"').nth(1).unwrap_or_default()
+    }
+
     /// The value of a key in one of these sections, read leniently: it only ever adds protection.
     pub fn value_of(&self, sections: &[&str], key: &str) -> Option<String> {
         let section = self.header.strip_prefix('[')?.split([' ', ']']).next()?;
@@ -108,6 +123,10 @@ impl Line<'_> {
             && name.trim().eq_ignore_ascii_case(key))
         .then(|| unquote(value))
     }
+}
+
+pub(crate) fn is_harmless_key(key: &str) -> bool {
+    key.starts_with("advice.") || key.starts_with("color.") || HARMLESS.split(' ').any(|listed| listed == key)
 }
 
 /// What `new` adds to `old` that is not known to be harmless. `own_tree` judges a `core.worktree`.
@@ -127,11 +146,7 @@ pub(crate) fn first_harm(old: &[u8], new: &[u8], own_tree: impl Fn(&str) -> bool
             "core.worktree" => own_tree(&value),
             key if HARMLESS_OFF.contains(&key) => value == "false",
             _ if address && (helper || value.starts_with('-')) => false,
-            key => {
-                key.starts_with("advice.")
-                    || key.starts_with("color.")
-                    || HARMLESS.split(' ').any(|listed| listed == key)
-            }
+            key => is_harmless_key(key),
         };
         (!harmless).then(|| format!("`{key}`"))
     })

@@ -19,6 +19,8 @@ pub(crate) struct Index {
     version: u32,
     remaining: u32,
     id_bytes: usize,
+    /// The last entry's times, id and flags, and its name.
+    fixed: Vec<u8>,
     name: Vec<u8>,
 }
 
@@ -37,7 +39,23 @@ impl Index {
         };
         let id_bytes =
             if super::config::lines(&String::from_utf8_lossy(&config)).iter().any(sha256) { 32 } else { 20 };
-        Some(Self { bytes, top: top.to_owned(), reader, version, remaining, id_bytes, name: Vec::new() })
+        Some(Self {
+            bytes,
+            top: top.to_owned(),
+            reader,
+            version,
+            remaining,
+            id_bytes,
+            fixed: Vec::new(),
+            name: Vec::new(),
+        })
+    }
+
+    /// Whether it has this very content for the path.
+    pub fn has(mut self, path: &Path, content: &[u8]) -> bool {
+        self.any(|own| own == path)
+            && self.fixed[STAT_BYTES..][..self.id_bytes]
+                == super::objects::id_of("blob", content, self.id_bytes)
     }
 }
 
@@ -62,6 +80,7 @@ impl Iterator for Index {
         if self.version != 4 {
             self.reader.seek_relative((-((fixed.len() + length) as i64 + extension)).rem_euclid(8)).ok()?;
         }
+        self.fixed = fixed;
         Some(self.top.join(OsStr::from_bytes(&self.name)))
     }
 }

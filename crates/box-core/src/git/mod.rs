@@ -10,7 +10,7 @@ mod objects;
 
 use std::fs::File;
 use std::io::Read;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
 
@@ -40,14 +40,7 @@ pub(crate) fn read(path: &Path) -> Option<Vec<u8>> {
 
 /// Joins two paths and removes each `..`, without looking at the disk.
 pub(crate) fn join(base: &Path, path: impl AsRef<Path>) -> PathBuf {
-    let mut joined = PathBuf::new();
-    for component in base.join(path).components() {
-        match component {
-            Component::ParentDir => _ = joined.pop(),
-            component => joined.push(component),
-        }
-    }
-    joined
+    crate::paths::normalise(&base.join(path))
 }
 
 /// The git directory that a `.git` file in `worktree` points to.

@@ -28,6 +28,15 @@ pub struct Launch {
     /// Whether a sandbox could have written the program, or a link on the way to it.
     pub writable: bool,
     pub lineage: Lineage,
+    pub process: Option<Process>,
+}
+
+/// Who makes a launch, by the host's ids. It is recorded, and no rule sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub struct Process {
+    pub pid: i32,
+    /// The nearest ancestor that has made a launch itself.
+    pub parent: Option<i32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,8 +91,10 @@ impl Launch {
         input.set_text("arg1", self.args.first());
         input.set_text("arg2", self.args.get(1));
         input.set_text("subcommand", vocabulary::subcommand(program, &self.args));
-        [Action::ShellExec, Action::ShellSpawn]
-            .map(|action| Request::new(action, command.clone(), input.clone()))
+        [Action::ShellExec, Action::ShellSpawn].map(|action| Request {
+            process: self.process,
+            ..Request::new(action, command.clone(), input.clone())
+        })
     }
 
     /// One of the system's own shells and utilities. A link named `cat` does not make it one.

@@ -19,24 +19,21 @@ impl Turn<'_> {
         asking: &[usize],
     ) -> Result<Permitter, Cause> {
         let policy = self.policy();
+        let binds = pending.question.is_some() || asking.iter().any(|&rule| policy.binds(rule));
         let unmatched = match &verdict {
-            Err(Cause::NoPermit { remedy }) if policy.asks_unmatched => {
+            Err(Cause::NoPermit { remedy }) if policy.asks_unmatched(pending.event.action) => {
                 Some(Reason::new(UNMATCHED, format!("No rule covers it. {remedy}")))
             }
-            Ok(_) if !asking.is_empty() => None,
+            Ok(_) if !asking.is_empty() || pending.question.is_some() => None,
             // A layer's question is asked even where the box's own rules are only recorded.
-            Err(cause) if self.only_logs(cause) && asking.iter().any(|&rule| policy.binds(rule)) => None,
+            Err(cause) if self.only_logs(cause) && binds => None,
             _ => return verdict,
         };
         let (actor, request, answers) = (self.actor(), &pending.event, pending.answers.as_ref());
-        let mut open = Asked {
-            request: request.clone(),
-            rules: Vec::new(),
-            human: false,
-            binds: asking.iter().any(|&rule| policy.binds(rule)),
-        };
+        let mut open = Asked { request: request.clone(), rules: Vec::new(), human: false, binds };
         let rules = asking.iter().map(|&rule| (policy.reason(rule).clone(), policy.is_for_a_human(rule)));
-        for (rule, human) in rules.chain(unmatched.map(|rule| (rule, false))) {
+        let own = pending.question.as_deref().map(|own| (own.clone(), true));
+        for (rule, human) in rules.chain(own).chain(unmatched.map(|rule| (rule, false))) {
             let saved = || {
                 let answer = actor.0.log.desk.as_ref()?.shelves.answer(request, actor.run(), &rule.id)?;
                 answers
@@ -80,6 +77,11 @@ impl Actor {
         self.policy().may_ask(action).then(Answers::default)
     }
 
+    /// The same, for one that may have a question of the box's own.
+    pub fn answers_to(&self, request: &Request) -> Option<Answers> {
+        request.has_question().then(Answers::default).or_else(|| self.answers_for(request.action))
+    }
+
     /// Whether deciding it would raise a question.
     pub fn would_ask(&self, request: &Request) -> bool {
         self.policy().may_ask(request.action) && {
@@ -116,7 +118,7 @@ impl Actor {
         context: impl Fn() -> Context,
         wanted: &dyn Fn() -> bool,
     ) -> Result<Permit, Denial> {
-        let Some(answers) = request.answers.clone().or_else(|| self.answers_for(request.action)) else {
+        let Some(answers) = request.answers.clone().or_else(|| self.answers_to(&request)) else {
             return self.decide(request);
         };
         loop {

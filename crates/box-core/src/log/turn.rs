@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 
 use super::{Actor, Flight, Permit, State, replay};
-use crate::Denial;
 use crate::approvals::Answers;
 use crate::denial::{Cause, Witness};
 use crate::event::{Event, Kind, Outcome, Request, Standing};
+use crate::launch::Process;
 use crate::policy::{Frozen, Matches, Policy};
 use crate::records::{Decision, Grounds};
+use crate::{Denial, Reason};
 
 /// How long a request waits for earlier ones that could change its verdict.
 const BUDGET_PATIENCE: Duration = Duration::from_secs(30);
@@ -33,6 +34,8 @@ pub(crate) struct Pending {
     /// Whether others may have to wait for its outcome.
     pub(super) budgeted: bool,
     pub(super) answers: Option<Answers>,
+    pub(super) question: Option<Box<Reason>>,
+    pub(super) process: Option<Process>,
     pub matches: Result<Arc<Matches>, String>,
 }
 
@@ -186,7 +189,8 @@ impl<'a> Turn<'a> {
     fn evaluate(&mut self, mut event: Event, request: Request, own: bool, frozen: &mut Frozen) -> Pending {
         self.stamp(&mut event);
         event.request = event.time;
-        let Request { subject, standing, quiet, unseen, unreadable, answers, .. } = request;
+        let Request { subject, standing, quiet, unseen, unreadable, answers, question, process, .. } =
+            request;
         let mut matches = match unreadable {
             true => Ok(Arc::default()),
             false => {
@@ -197,7 +201,18 @@ impl<'a> Turn<'a> {
             *matches = self.policy().for_any_request(matches).into();
         }
         let standing = self.actor.0.paused.lock().clone().map_or(standing, Standing::Refused);
-        Pending { event, subject, standing, quiet, batched: false, budgeted: false, answers, matches }
+        Pending {
+            event,
+            subject,
+            standing,
+            quiet,
+            batched: false,
+            budgeted: false,
+            answers,
+            question,
+            process,
+            matches,
+        }
     }
 
     /// What permits the request, or why it is denied. A forbid beats a question, and that beats any permit.
@@ -236,13 +251,22 @@ impl<'a> Turn<'a> {
 
     fn record(
         &self,
-        Pending { event, subject, .. }: &Pending,
+        Pending { event, subject, process, .. }: &Pending,
         rule: &str,
         grounds: Option<Grounds>,
     ) -> Result<(), String> {
         let verdict = if grounds.is_some() { "deny" } else { "permit" };
         let (action, request, input) = (event.action, event.request, &event.input);
-        let decision = Decision { action, subject: subject.into(), verdict, rule, grounds, request, input };
+        let decision = Decision {
+            action,
+            subject: subject.into(),
+            verdict,
+            rule,
+            grounds,
+            request,
+            input,
+            process: *process,
+        };
         self.actor.0.records.decision(decision).map_err(|error| error.to_string())
     }
 

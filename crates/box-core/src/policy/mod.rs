@@ -86,6 +86,15 @@ pub(crate) struct NamedPath<'a> {
     pub changes: bool,
 }
 
+/// What becomes of a request that no rule covers.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Unmatched {
+    #[default]
+    Deny,
+    AskAboutHosts,
+    Ask,
+}
+
 /// A loaded policy. The default has no rules, so only grants permit anything.
 #[derive(Default)]
 pub struct Policy {
@@ -98,7 +107,7 @@ pub struct Policy {
     /// Whether its denials are only recorded.
     pub log_only: bool,
     /// Whether what no rule covers is a question.
-    pub(crate) asks_unmatched: bool,
+    pub(crate) unmatched: Unmatched,
     /// Its text, and where each rule is in that.
     source: Option<(crate::SourceFile, Vec<std::ops::Range<usize>>)>,
 }
@@ -140,7 +149,12 @@ impl Policy {
 
     /// Whether a request for this action could be a question. The actions that are decided together count as one.
     pub fn may_ask(&self, action: Action) -> bool {
-        self.asks_unmatched || self.asking.iter().any(|&own| own.family() == action.family())
+        self.asks_unmatched(action) || self.asking.iter().any(|&own| own.family() == action.family())
+    }
+
+    pub(crate) fn asks_unmatched(&self, action: Action) -> bool {
+        self.unmatched == Unmatched::Ask
+            || (self.unmatched == Unmatched::AskAboutHosts && action.is_traffic())
     }
 
     /// Whether the history must keep this event.

@@ -140,7 +140,7 @@ impl Policy {
                 && (varies(index) || !matches.forbids.is_empty())
         };
         let permitted = granted
-            || self.asks_unmatched
+            || self.asks_unmatched(request.action)
             || !matches.permits.is_empty()
             || (0..self.rules.len()).any(could_permit);
         !self.log_only && (matches.forbids.iter().any(|&rule| !varies(rule)) || !permitted)

@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+pub(crate) use self::names::is_dependency_directory;
 use self::referenced::Referenced;
 pub use crate::git::MAX_SMALL_FILE;
 pub use crate::git::committed::Committed;

@@ -35,6 +35,10 @@ fn lists(list: &str, name: &[u8]) -> bool {
     list.split(' ').any(|listed| listed.as_bytes().eq_ignore_ascii_case(name))
 }
 
+pub(crate) fn is_dependency_directory(name: &[u8]) -> bool {
+    lists(DEPENDENCIES, name)
+}
+
 pub(super) fn all() -> impl Iterator<Item = (Protection, &'static str)> {
     PROTECTED.iter().flat_map(|(protection, list)| list.split(' ').map(|pattern| (*protection, pattern)))
 }

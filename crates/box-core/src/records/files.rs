@@ -59,7 +59,7 @@ impl Part {
     }
 
     /// Visits its whole lines, with their newlines, and says whether more follows them. A part that has just been rotated away has none.
-    pub(super) fn each_line(&self, mut visit: impl FnMut(&[u8])) -> io::Result<bool> {
+    pub(crate) fn each_line(&self, mut visit: impl FnMut(&[u8])) -> io::Result<bool> {
         let mut file = match File::open(&self.path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
             file => BufReader::new(file?),

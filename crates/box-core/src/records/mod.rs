@@ -21,6 +21,7 @@ use crate::approvals::Question;
 use crate::config::Overrides;
 use crate::denial::Witness;
 use crate::event::{Action, Event, Fields, Value};
+use crate::launch::Process;
 use crate::text::{clip, random_hex};
 
 pub const FORMAT: u32 = 1;
@@ -44,6 +45,7 @@ pub struct Records {
 
 struct Open {
     writer: Writer,
+    denials: usize,
     /// File decisions that are already recorded, how often each has recurred since, and when it last did.
     repeats: HashMap<Repeat, (u64, i64)>,
 }
@@ -70,6 +72,8 @@ pub(crate) struct Decision<'a> {
     pub request: i64,
     #[serde(serialize_with = "clipped")]
     pub input: &'a Fields,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process: Option<Process>,
 }
 
 /// What only a denial has.
@@ -107,12 +111,17 @@ fn clipped<S: Serializer>(fields: &&Fields, serializer: S) -> Result<S::Ok, S::E
     }))
 }
 
+/// They sort by their start.
+pub(crate) fn new_run_id() -> String {
+    format!("{}-{}", Timestamp::now().strftime("%Y%m%d-%H%M%S%3f"), random_hex(3))
+}
+
 impl Records {
-    /// Starts a new run's. All in `directory` are kept within `limit` bytes. Run ids sort by their start.
+    /// Starts a new run's. All in `directory` are kept within `limit` bytes.
     pub fn create(directory: &Path, limit: u64) -> Result<Self, RecordError> {
-        let run = format!("{}-{}", Timestamp::now().strftime("%Y%m%d-%H%M%S%3f"), random_hex(3));
+        let run = new_run_id();
         let writer = Writer::create(directory, &run, limit)?;
-        Ok(Self { run, open: Some(Open { writer, repeats: HashMap::new() }.into()) })
+        Ok(Self { run, open: Some(Open { writer, denials: 0, repeats: HashMap::new() }.into()) })
     }
 
     /// For requests that are only tried out.
@@ -122,6 +131,10 @@ impl Records {
 
     pub fn run(&self) -> &str {
         &self.run
+    }
+
+    pub fn denials(&self) -> usize {
+        self.open.as_ref().map_or(0, |open| open.lock().denials)
     }
 
     fn with(&self, work: impl FnOnce(&mut Open) -> Result<(), RecordError>) -> Result<(), RecordError> {
@@ -136,18 +149,23 @@ impl Records {
     /// Records the grants that the command line has added, if it has added any.
     pub fn flags(
         &self,
-        Overrides { read, write, allow_hosts, .. }: &Overrides,
+        Overrides { read, write, allow_hosts, presets, program, .. }: &Overrides,
         cwd: &Path,
     ) -> Result<(), RecordError> {
-        if read.is_empty() && write.is_empty() && allow_hosts.is_empty() {
+        let program = program.as_ref().filter(|own| crate::harness::Harness::implied_by(own).is_some());
+        if read.is_empty()
+            && write.is_empty()
+            && allow_hosts.is_empty()
+            && presets.is_empty()
+            && program.is_none()
+        {
             return Ok(());
         }
         let whole = |paths: &[PathBuf]| -> Vec<_> {
             let whole = |path: &PathBuf| if path.starts_with("~") { path.clone() } else { cwd.join(path) };
             paths.iter().map(|path| whole(path).to_string_lossy().into_owned()).collect()
         };
-        let flags =
-            serde_json::json!({ "read": whole(read), "write": whole(write), "allow_hosts": allow_hosts });
+        let flags = serde_json::json!({ "read": whole(read), "write": whole(write), "allow_hosts": allow_hosts, "presets": presets, "program": program });
         self.with(|open| open.writer.add("flags", flags))
     }
 
@@ -193,6 +211,8 @@ impl Records {
     /// This and [`Self::outcome`] only add to what [`Self::flush`] will write.
     pub(crate) fn decision(&self, mut decision: Decision) -> Result<(), RecordError> {
         self.with(|open| {
+            // A launch is recorded under both of its actions.
+            open.denials += usize::from(decision.grounds.is_some() && decision.action != Action::ShellExec);
             let repeat = (decision.action.is_file() && !decision.input.is_labelled()).then(|| Repeat {
                 action: decision.action,
                 subject: decision.subject.to_string(),

@@ -72,21 +72,29 @@ pub(super) fn exactly(action: Action, input: &Fields) -> Option<String> {
 pub(super) fn grant(action: Action, input: &Fields, denied_by: &str, home: &Path) -> Option<String> {
     let text = |name| input.get(name)?.as_str();
     match action {
-        _ if !(WANTING.contains(&denied_by) || denied_by == "invisible") => None,
+        _ if !(WANTING.contains(&denied_by)
+            || ["invisible", crate::dev::SECRETS_RULE].contains(&denied_by)) =>
+        {
+            None
+        }
         _ if action.is_file() => {
             let path = expand(text("path")?, home, home);
             let list = if action == Action::FsRead { "read" } else { "write" };
             (!too_broad(&path, home)).then(|| {
                 format!(
-                    "add {} to `filesystem.{list}` in box.toml, or pass --{list}",
-                    quoted(&spell(&path, home))
+                    "add {} to `filesystem.{list}` in box.toml, or pass --{list} {}",
+                    quoted(&spell(&path, home)),
+                    shlex::try_quote(&path.to_string_lossy()).unwrap_or_default()
                 )
             })
         }
-        Action::NetConnect | Action::HttpRequest | Action::WebSocketConnect => Some(format!(
-            "add {} to `[network] allow` in box.toml, or pass --allow-host",
-            quoted(text("host")?)
-        )),
+        Action::NetConnect | Action::HttpRequest | Action::WebSocketConnect => {
+            let host = text("host")?;
+            Some(format!(
+                "add {} to `[network] allow` in box.toml, or pass --allow-host {host}",
+                quoted(host)
+            ))
+        }
         _ => {
             let action = if action == Action::ShellExec { Action::ShellSpawn } else { action };
             Some(format!(

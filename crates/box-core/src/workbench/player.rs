@@ -147,6 +147,7 @@ impl Player {
                 _ => Lineage::Other,
             },
             path,
+            process: None,
         }
     }
 
@@ -201,7 +202,7 @@ impl Player {
                     || names(Request::connect(host, port, &[]))
                     || names(request.clone());
                 (!named
-                    && !self.actor.policy().asks_unmatched
+                    && !self.actor.policy().asks_unmatched(described.action)
                     && (address.is_some() || (!recorded && described.action != Action::NetConnect)))
                     .then(floor::unnamed_loopback)
             }

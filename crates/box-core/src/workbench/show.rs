@@ -28,6 +28,16 @@ const FIXED: [(&str, &str); 5] = [
     ("default-deny", "Whatever nothing permits is denied."),
 ];
 
+/// What the `dev` preset adds that Dogwood cannot say.
+const DEV: [(&str, &str, &str); 2] = [
+    ("grant", "permit", "The agent can read and run the toolchains that PATH leads to."),
+    (
+        crate::dev::SECRETS_RULE,
+        "forbid",
+        "It asks before the user's own .env files and private keys are read or overwritten.",
+    ),
+];
+
 #[derive(Serialize)]
 pub struct Effective {
     /// As denials and records name it.
@@ -175,5 +185,11 @@ pub fn effective(config: &Config, policy: &Policy, file: &str) -> Vec<Effective>
         origin: "box itself".into(),
         text: format!("// {text}"),
     });
-    listing.rules.into_iter().chain(written).chain(fixed).collect()
+    let dev = DEV.iter().filter(|_| config.has_preset("dev")).map(|&(id, effect, text)| Effective {
+        id: id.into(),
+        effect,
+        origin: "the dev preset".into(),
+        text: format!("// {text}"),
+    });
+    listing.rules.into_iter().chain(dev).chain(written).chain(fixed).collect()
 }

@@ -15,7 +15,7 @@ use crate::event::{Action, Fields};
 use crate::policy::Policy;
 use crate::records::files::parts;
 use crate::records::read::{Act, Only, Refusal, acts_of};
-use crate::text::printable;
+use crate::text::{clip, printable};
 
 /// How many of the last denials are explained.
 const LAST: usize = 5;
@@ -219,6 +219,20 @@ impl Player {
 impl Explanation {
     pub fn is_permit(&self) -> bool {
         self.reason.is_none()
+    }
+
+    /// For a denial: what it was, and what would allow it or else why nothing would.
+    pub fn brief(&self) -> [String; 2] {
+        let verdict = if self.enforced { "denied" } else { "would deny" };
+        let why =
+            || self.reason.as_deref().and_then(|own| own.rsplit("]: ").next()).unwrap_or_default().into();
+        [
+            format!("{verdict} {} {} [{}]", self.action.name(), clip(&self.subject, 200), self.rule),
+            format!(
+                "  {}",
+                self.fix.as_ref().map_or_else(why, |fix| format!("to allow it: {}", clip(fix, 500)))
+            ),
+        ]
     }
 }
 

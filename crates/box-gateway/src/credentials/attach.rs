@@ -45,7 +45,43 @@ pub(crate) struct Prepared<'a> {
     signing: Option<(Scope, String)>,
 }
 
+/// Where a model's API takes a key.
+const KEY_HEADERS: [&str; 3] = ["authorization", "x-api-key", "x-goog-api-key"];
+
 impl Selection {
+    /// The one whose placeholder the request has. With a key of somebody else's, data could be sent to their account.
+    pub(super) fn among_presets(
+        mut routes: Vec<&Arc<Credential>>,
+        request: &HttpRequest,
+        headers: &HeaderMap,
+    ) -> Self {
+        let refuse =
+            |why: &'static str| Self::Refused { reason: Reason::new("credential", why), challenge: false };
+        let holds = |value: &HeaderValue, own: &Credential| {
+            memmem::find(value.as_bytes(), own.placeholder.as_bytes()).is_some()
+        };
+        let sent: Vec<_> = KEY_HEADERS.iter().flat_map(|name| headers.get_all(*name)).collect();
+        let is_foreign = sent.iter().any(|value| !routes.iter().any(|own| holds(value, own)));
+        routes.retain(
+            |own| !matches!(&own.route.source, Source::Login { store, .. } if !store.tokens().exists()),
+        );
+        let trades = |own: &Credential| {
+            let path = percent_decode_str(request.path).decode_utf8_lossy().to_ascii_lowercase();
+            matches!(&own.route.source, Source::Login { login, .. } if login.never.iter().any(|part| path.contains(part)))
+        };
+        match routes.iter().find(|own| sent.iter().any(|value| holds(value, own))) {
+            _ if routes.is_empty() || !request.intercepted => Self::None,
+            _ if is_foreign => refuse(
+                "This host is reached only with your own key or login. For another, add an `[egress]` route.",
+            ),
+            Some(own) if trades(own) => {
+                refuse("This would give the sandbox a real key. Make one outside, and export it for `box`.")
+            }
+            found => found
+                .map_or(Self::None, |&own| Self::Attach(Attachment { credential: own.clone(), user: None })),
+        }
+    }
+
     pub fn attachment(self) -> Option<Attachment> {
         if let Self::Attach(attachment) = self { Some(attachment) } else { None }
     }
@@ -118,7 +154,7 @@ impl Credential {
 
 impl Attachment {
     pub fn is_renewable(&self) -> bool {
-        matches!(self.credential.secret.source, Source::Command(_) | Source::File(_))
+        matches!(self.credential.secret.source, Source::Command(_) | Source::File(_) | Source::Login { .. })
     }
 
     pub async fn prepare(

@@ -3,10 +3,12 @@
 mod attach;
 mod aws;
 pub(crate) mod command;
+mod login;
 mod placeholder;
 mod redact;
 mod secret;
 mod sigv4;
+mod tokens;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -21,6 +23,7 @@ use memchr::memmem::Finder;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 
 pub(crate) use self::attach::{Attachment, Prepared, Selection};
+pub(crate) use self::login::TokenRequest;
 pub(crate) use self::redact::Redactor;
 use self::redact::{Spellings, replace};
 pub(crate) use self::secret::SecretError;
@@ -90,6 +93,16 @@ impl Secrets {
         }
     }
 
+    /// A person has agreed to open this page. If it is a login's, that login will be kept.
+    pub fn expect_login(&self, url: &str) {
+        for (route, secret) in &self.0 {
+            if matches!(&route.source, Source::Login { login, .. } if login.pages.iter().any(|page| url.starts_with(page)))
+            {
+                secret.expects_login.store(true, std::sync::atomic::Ordering::SeqCst);
+            }
+        }
+    }
+
     pub(crate) fn runner(&self) -> command::Runner {
         command::Runner(self.1.clone())
     }
@@ -99,10 +112,17 @@ impl Secrets {
         let mut all: Vec<Arc<Credential>> = Vec::new();
         for (route, secret) in &self.0 {
             let usable = route.is_used_by(user);
-            let loaded = (usable || matches!(route.source, Source::Variable(_) | Source::File(_)))
-                .then(|| secret.load());
+            let is_login = matches!(route.source, Source::Login { .. });
+            let loaded = ((usable && !is_login)
+                || matches!(route.source, Source::Variable(_) | Source::File(_)))
+            .then(|| secret.load());
             let value = match loaded.transpose() {
-                Err(error) if usable => return Err(unloadable(&route.source, &route.place, &error)),
+                // An agent may have no use for the AWS profile that its preset has found.
+                Err(error)
+                    if usable && !(route.preset.is_some() && route.placement == Placement::Signature) =>
+                {
+                    return Err(unloadable(&route.source, &route.place, &error));
+                }
                 value => value.ok().flatten(),
             };
             if route.placement == Placement::Basic {
@@ -112,6 +132,7 @@ impl Secrets {
             let shared = all.iter().find(|other| other.usable && other.route.variable == route.variable);
             let placeholder = match (&route.placeholder_prefix, &route.placement) {
                 (_, Placement::Signature) => AWS_KEY_ID.into(),
+                _ if let Some(own) = &route.preset => own.clone(),
                 _ if let Some(other) = shared.filter(|_| route.variable.is_some()) => {
                     other.placeholder.clone()
                 }
@@ -177,15 +198,19 @@ impl Credentials {
 
     /// Settings that make git answer a server's request for a password with the placeholder.
     pub fn git_settings(&self) -> impl Iterator<Item = (String, String)> {
-        self.usable().filter(|credential| credential.takes_passwords()).flat_map(|credential| {
-            // A placeholder holds no character that a shell would read.
-            let helper =
-                format!("!f() {{ echo username={GIT_USER}; echo password={}; }}; f", credential.placeholder);
-            credential
-                .route
-                .prefixes()
-                .map(move |place| (format!("credential.https://{place}.helper"), helper.clone()))
-        })
+        self.usable().filter(|own| own.takes_passwords() && own.route.preset.is_none()).flat_map(
+            |credential| {
+                // A placeholder holds no character that a shell would read.
+                let helper = format!(
+                    "!f() {{ echo username={GIT_USER}; echo password={}; }}; f",
+                    credential.placeholder
+                );
+                credential
+                    .route
+                    .prefixes()
+                    .map(move |place| (format!("credential.https://{place}.helper"), helper.clone()))
+            },
+        )
     }
 
     /// Whether the caller's variable of this name holds a secret.
@@ -193,7 +218,7 @@ impl Credentials {
         self.0.iter().any(|credential| match &credential.route.source {
             Source::Variable(own) => own == name,
             Source::Aws { .. } => aws::VARIABLES.contains(&name),
-            Source::File(_) | Source::Command(_) => false,
+            Source::File(_) | Source::Command(_) | Source::Login { .. } => false,
         })
     }
 
@@ -208,15 +233,21 @@ impl Credentials {
     }
 
     pub(crate) fn select(&self, request: &HttpRequest, headers: &HeaderMap) -> Selection {
-        let routed = self
-            .usable()
-            .find(|credential| credential.route.covers(request.host, request.port, request.path));
-        routed.map_or(Selection::None, |credential| credential.select(request, headers))
+        let mut routed =
+            self.usable().filter(|own| own.route.covers(request.host, request.port, request.path)).peekable();
+        match routed.peek() {
+            None => Selection::None,
+            Some(first) if first.route.preset.is_none() || first.route.always => {
+                first.select(request, headers)
+            }
+            Some(_) => Selection::among_presets(routed.collect(), request, headers),
+        }
     }
 
     /// For a request of the box's own, which has no placeholder.
     pub(crate) fn routed(&self, to: &Destination, path: &str) -> Option<Attachment> {
-        let routed = self.usable().find(|credential| credential.route.covers(&to.host, to.port, path));
+        let routed =
+            self.usable().find(|own| own.route.preset.is_none() && own.route.covers(&to.host, to.port, path));
         routed.map(|credential| Attachment { credential: credential.clone(), user: None })
     }
 

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
 use base64::Engine;
@@ -14,6 +15,7 @@ use percent_encoding::percent_encode;
 use serde_json::Value as Json;
 
 use super::redact::{Spellings, in_base64};
+use super::tokens::Tokens;
 use super::{ESCAPED, aws, command};
 
 /// For what a command prints, if it does not say when that expires.
@@ -42,6 +44,8 @@ pub enum SecretError {
     Failed(String),
     #[error("the secret's command printed JSON with no {0}")]
     Incomplete(&'static str),
+    #[error("the login cannot be used: {0}")]
+    Login(String),
     #[error("there is no AWS profile `{0}`")]
     NoProfile(String),
     #[error("the request cannot be signed: {0}")]
@@ -71,6 +75,8 @@ pub(super) struct Secret {
     state: Mutex<State>,
     /// So that requests which find it expired together ask its source once.
     fetching: Mutex<()>,
+    /// Whether a person has just agreed to open its login page.
+    pub expects_login: AtomicBool,
 }
 
 #[derive(Default)]
@@ -78,8 +84,8 @@ struct State {
     latest: Option<Latest>,
     /// The newest first.
     known: VecDeque<Arc<Value>>,
-    /// Whether a server has ever rejected it.
-    rejected: bool,
+    /// The value that a server has last rejected.
+    rejected: Option<Arc<Value>>,
     /// Whether it has been sent in Base64.
     encoded: bool,
     spellings: Spellings,
@@ -100,7 +106,14 @@ impl Latest {
 
 impl Secret {
     pub fn new(source: Source, ttl: Option<Duration>, surroundings: Arc<Surroundings>) -> Self {
-        Self { source, ttl, surroundings, state: Mutex::default(), fetching: Mutex::default() }
+        Self {
+            source,
+            ttl,
+            surroundings,
+            state: Mutex::default(),
+            fetching: Mutex::default(),
+            expects_login: false.into(),
+        }
     }
 
     fn cached(&self) -> Option<Result<Arc<Value>, SecretError>> {
@@ -120,7 +133,7 @@ impl Secret {
             let fetched = SystemTime::now();
             let lifetime = match (&result, &self.source) {
                 (Ok(_), Source::Variable(_)) => Duration::MAX,
-                (Err(_), _) | (_, Source::File(_)) => BRIEFLY,
+                (Err(_), _) | (_, Source::File(_) | Source::Login { .. }) => BRIEFLY,
                 (Ok((_, Some(expiry))), _) => {
                     let left = expiry.duration_since(fetched).unwrap_or_default();
                     (left - MARGIN.min(left / 2)).min(self.ttl.unwrap_or(Duration::MAX))
@@ -153,12 +166,16 @@ impl Secret {
     pub fn reject(&self, value: &Arc<Value>) {
         let rejected = |latest: &mut Latest| latest.value.as_ref().is_ok_and(|own| Arc::ptr_eq(own, value));
         let mut state = self.state.lock();
-        let first = !std::mem::replace(&mut state.rejected, true);
+        let first = state.rejected.replace(value.clone()).is_none();
         if let Some(latest) = state.latest.as_mut().filter(|latest| latest.lifetime != Duration::MAX)
             && rejected(latest)
         {
             latest.lifetime = if first { Duration::ZERO } else { latest.lifetime.min(BRIEFLY) };
         }
+    }
+
+    pub fn outdate(&self) {
+        self.state.lock().latest = None;
     }
 
     /// The latest value that it has had, without asking its source.
@@ -191,6 +208,17 @@ impl Secret {
             }
             Source::File(path) => (read(path)?.into(), None),
             Source::Command(words) => parse(command::run(words, &self.surroundings)?)?,
+            Source::Login { store, .. } => {
+                let rejected = self.state.lock().rejected.clone();
+                (
+                    Tokens::current(
+                        store,
+                        rejected.as_ref().map(|own| &own.text[..]),
+                        &self.surroundings.caller,
+                    )?,
+                    None,
+                )
+            }
             Source::Aws { profile, credentials, config } => {
                 return aws::fetch(profile.as_deref(), credentials, config, &self.surroundings);
             }
@@ -254,7 +282,7 @@ pub(super) fn instant(json: &Json) -> Option<SystemTime> {
     seconds(json).and_then(|since| SystemTime::UNIX_EPOCH.checked_add(since)).or_else(written)
 }
 
-fn expiry_of_jwt(token: &[u8]) -> Option<SystemTime> {
+pub(super) fn expiry_of_jwt(token: &[u8]) -> Option<SystemTime> {
     let claims = URL_SAFE_NO_PAD.decode(token.split(|&byte| byte == b'.').nth(1)?).ok()?;
     instant(&serde_json::from_slice::<Json>(&claims).ok()?["exp"])
 }

@@ -156,9 +156,22 @@ impl Root {
         tree.write("/etc/resolv.conf", format!("nameserver {SANDBOX_ADDRESS}\n"))?;
         tree.write("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")?;
 
+        plan.view.files.iter().try_for_each(|(path, text)| tree.write(path, text).map(drop))?;
+
         let own = Path::new(BOX_MOUNT);
         tree.write(own.join(CA_CERTIFICATE), &plan.anchors.pem)?;
         tree.write(own.join(JAVA_TRUST_STORE), &plan.anchors.jks)?;
+        // Chromium reads neither a variable nor the system's roots.
+        let first: String =
+            plan.anchors.pem.lines().skip(1).take_while(|line| !line.starts_with('-')).collect();
+        for browser in
+            ["/etc/chromium", "/etc/opt/chrome"].into_iter().filter(|_| !plan.view.files.is_empty())
+        {
+            tree.write(
+                format!("{browser}/policies/managed/box.json"),
+                format!(r#"{{"CACertificates": ["{first}"]}}"#),
+            )?;
+        }
         if let Some(mut bundle) = self.2.as_ref() {
             write!(bundle, "\n{}", plan.anchors.pem).during("adding to the system's roots")?;
         }

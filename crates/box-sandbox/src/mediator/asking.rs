@@ -47,15 +47,15 @@ impl Call<'_> {
         }
     }
 
-    /// What has been said about this call, if a request for this action can be asked about.
-    pub(super) fn answers(&self, action: Action) -> Option<Answers> {
-        let new = self.mediator.actor.answers_for(action).filter(|_| self.asking.possible.get())?;
+    /// What has been said about this call, if its request can be asked about and so has `new` answers.
+    pub(super) fn answers(&self, new: Option<Answers>) -> Option<Answers> {
+        let new = new.filter(|_| self.asking.possible.get())?;
         Some(self.asking.answers.borrow_mut().get_or_insert(new).clone())
     }
 
     /// As [`Self::answers`], with what this process was allowed to launch a moment ago.
     pub(super) fn launch_answers(&self, process: Pid) -> Option<Answers> {
-        let own = self.answers(Action::ShellSpawn)?;
+        let own = self.answers(self.mediator.actor.answers_for(Action::ShellSpawn))?;
         let earlier =
             self.mediator.approved.lock().remove(&process).filter(|(time, _)| time.elapsed() < HANDOVER);
         let all = earlier.map_or(own.clone(), |(_, earlier)| own.carry(&earlier));

@@ -93,6 +93,9 @@ impl Call<'_> {
             _ => permits.need_on(operation, &object.path, &object.stat)?,
         }
         drop(still);
+        if resizing {
+            self.mediator.before_writing(&object);
+        }
         permits.perform(Outcome::Completed, || match change {
             Change::Size(size) if through_descriptor => ftruncate(&object.fd, size),
             change => self.apply(&object, change),

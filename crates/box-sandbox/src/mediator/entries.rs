@@ -148,6 +148,7 @@ impl Call<'_> {
         let mut permits = self.permits()?;
         permits.need(removing(kind), &entry.path)?;
         self.mediator.rules.protections().before_removal(&entry.path);
+        self.mediator.before_removal(&entry.path);
         permits.perform(Outcome::Completed, || unlinkat(&entry.directory, entry.name.as_os_str(), flag))?;
         Ok(Reply::Done)
     }

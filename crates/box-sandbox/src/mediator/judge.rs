@@ -1,7 +1,7 @@
 //! Asks the core about file operations, and tells a process why it was refused.
 
 use std::hash::BuildHasher;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use box_core::files::frozen_reason;
 use box_core::{Denial, FileOperation, Outcome, Permit, Reason, Request};
@@ -19,12 +19,16 @@ const MAX_EXPLAINED: usize = 4096;
 pub(super) struct Permits<'a> {
     call: &'a Call<'a>,
     held: Vec<Permit>,
+    /// Where it writes a file with a secret's name that is not the user's.
+    making: Vec<PathBuf>,
+    /// Whether it touches one that is the user's, and so may be moving that.
+    touches_users: bool,
 }
 
 impl<'a> Call<'a> {
     pub(super) fn permits(&'a self) -> Result<Permits<'a>> {
         self.confirm()?;
-        Ok(Permits { call: self, held: Vec::new() })
+        Ok(Permits { call: self, held: Vec::new(), making: Vec::new(), touches_users: false })
     }
 
     /// Records and explains a refusal that no policy can lift.
@@ -77,7 +81,7 @@ impl<'a> Call<'a> {
 impl Permits<'_> {
     pub fn need(&mut self, operation: FileOperation, path: &Path) -> Result<()> {
         let mediator = self.call.mediator;
-        self.ask(mediator.rules.request(operation, path)).inspect_err(|_| {
+        self.ask(operation, path, mediator.rules.request(operation, path)).inspect_err(|_| {
             if operation.changes() {
                 mediator.undo_removal(path);
             }
@@ -87,8 +91,7 @@ impl Permits<'_> {
     /// As [`Self::need`], for a change to an object that exists and so may have other names.
     pub fn need_on(&mut self, operation: FileOperation, path: &Path, object: &FileStat) -> Result<()> {
         if object.st_nlink > 1 && kind(object) == libc::S_IFREG {
-            let same =
-                |own: &std::path::PathBuf| stat(own).is_ok_and(|own| identity(&own) == identity(object));
+            let same = |own: &PathBuf| stat(own).is_ok_and(|own| identity(&own) == identity(object));
             if self.call.mediator.rules.frozen().iter().any(same) {
                 return Err(self.call.refuse(operation, path, frozen_reason()));
             }
@@ -99,19 +102,33 @@ impl Permits<'_> {
     /// As [`Self::need`], for an entry that moves along with its directory from `origin`.
     pub fn need_beneath(&mut self, operation: FileOperation, path: &Path, origin: &Path) -> Result<()> {
         let mediator = self.call.mediator;
-        self.ask(mediator.rules.request_beneath(operation, path, origin, &mediator.actor.policy()))
+        self.ask(
+            operation,
+            path,
+            mediator.rules.request_beneath(operation, path, origin, &mediator.actor.policy()),
+        )
     }
 
     /// As [`Self::need`], for a protected name that gets only vetted content.
     pub fn need_vetted(&mut self, operation: FileOperation, path: &Path) -> Result<()> {
-        self.ask(self.call.mediator.rules.request_vetted(operation, path))
+        self.ask(operation, path, self.call.mediator.rules.request_vetted(operation, path))
     }
 
-    fn ask(&mut self, request: Option<Request>) -> Result<()> {
+    fn ask(&mut self, operation: FileOperation, path: &Path, request: Option<Request>) -> Result<()> {
+        let mediator = self.call.mediator;
         if let Some(request) = request {
-            let answers = self.call.answers(request.action());
-            let permit = self.call.mediator.actor.decide(request.with_answers(answers.as_ref()));
+            let answers = self.call.answers(mediator.actor.answers_to(&request));
+            let permit = mediator.actor.decide(request.with_answers(answers.as_ref()));
             self.held.push(permit.map_err(|denial| self.call.explain(&denial))?);
+        }
+        if operation.changes() {
+            mediator.before_change(path);
+        }
+        if let Some(secrets) = mediator.rules.secrets.as_ref().filter(|own| own.is_named(path)) {
+            let is_users = secrets.holds(path);
+            self.touches_users |= is_users;
+            let writes = matches!(operation, FileOperation::WriteContent | FileOperation::SetPermissions);
+            self.making.extend((writes && !is_users).then(|| path.to_owned()));
         }
         Ok(())
     }
@@ -119,6 +136,10 @@ impl Permits<'_> {
     /// Acts, and logs the outcome before the caller can see the result.
     pub fn perform<T>(mut self, outcome: Outcome, act: impl FnOnce() -> Result<T>) -> Result<T> {
         let result = act()?;
+        self.making
+            .iter()
+            .filter(|_| !self.touches_users)
+            .for_each(|path| self.call.mediator.follow_secret(path));
         for permit in std::mem::take(&mut self.held) {
             permit.finish(outcome).map_err(|denial| self.call.explain(&denial))?;
         }

@@ -7,14 +7,14 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use box_core::launch::{Launch, LaunchPermit, Lineage};
+use box_core::launch::{Launch, LaunchPermit, Lineage, Process};
 use box_core::paths::BOX_MOUNT;
 use box_core::{FileOperation, Outcome};
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::stat::{Mode, fstatat};
-use nix::unistd::{AccessFlags, faccessat};
+use nix::unistd::{AccessFlags, Pid, faccessat};
 
 use super::call::{Call, Reply, Result};
 use super::object::{Name, Object, Origin, identity};
@@ -26,6 +26,10 @@ const MAX_ARGUMENT: usize = 32 * 4096;
 const MAX_ARGUMENTS: usize = 6 << 20;
 const MAX_INTERPRETERS: usize = 5;
 const SHEBANG_BYTES: u64 = 256;
+
+/// How far up the launch that a process descends from is looked for.
+const MAX_FORKS: usize = 8;
+const PRUNE_EVERY: usize = 4096;
 
 fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
@@ -65,6 +69,7 @@ impl Call<'_> {
         drop(still);
 
         let (pid, pidfd) = self.process()?;
+        let launch = Launch { process: Some(self.place_in_tree(pid)), ..launch };
         let before = self.image()?;
         self.confirm()?;
         // `box` only asks the supervisor for things, and each of those is decided.
@@ -136,7 +141,27 @@ impl Call<'_> {
             writable: program.origin != Origin::Named
                 || links.iter().chain([&program.path]).any(|path| rules.is_writable(path)),
             lineage,
+            process: None,
         })
+    }
+
+    /// Its place in the tree of launches, where a process that has only forked is passed over.
+    fn place_in_tree(&self, pid: Pid) -> Process {
+        let parent = |pid: &Pid| {
+            let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+            let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+            fields.split_whitespace().nth(1)?.parse().ok().map(Pid::from_raw)
+        };
+        let launchers = &self.mediator.launchers;
+        let depth = if launchers.lock().is_empty() { 0 } else { MAX_FORKS };
+        let mut ancestors = std::iter::successors(Some(pid), parent).skip(1).take(depth);
+        let parent = ancestors.find(|own| launchers.lock().contains(own));
+        let mut launchers = launchers.lock();
+        if launchers.len() % PRUNE_EVERY == PRUNE_EVERY - 1 {
+            launchers.retain(|&own| kill(own, None).is_ok());
+        }
+        launchers.insert(pid);
+        Process { pid: pid.as_raw(), parent: parent.map(Pid::as_raw) }
     }
 
     fn lineage(&self, program: &Object) -> Result<Lineage> {

@@ -12,6 +12,7 @@ mod dispatch;
 mod entries;
 mod fixtures;
 mod judge;
+mod keeping;
 mod launch;
 mod object;
 mod open;
@@ -24,6 +25,7 @@ mod walk;
 mod workers;
 
 use std::collections::{HashMap, HashSet};
+use std::fs::File;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
@@ -35,6 +37,7 @@ use std::time::Instant;
 use box_core::Actor;
 use box_core::approvals::Answers;
 use box_core::files::FileRules;
+use box_core::undo::Journal;
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
 use nix::unistd::Pid;
@@ -67,6 +70,7 @@ pub(crate) struct Parts {
     pub inherited: Vec<FileId>,
     pub rules: Arc<FileRules>,
     pub actor: Actor,
+    pub journal: Arc<Journal>,
     pub fixtures: Held,
     pub steer: Steer,
     pub stops: Stops,
@@ -83,6 +87,7 @@ pub(crate) struct Mediator {
     inherited: Vec<FileId>,
     rules: Arc<FileRules>,
     actor: Actor,
+    journal: Arc<Journal>,
     fixtures: Held,
     steer: Steer,
     sockets: OwnSockets,
@@ -97,6 +102,10 @@ pub(crate) struct Mediator {
     explained: Mutex<HashSet<u64>>,
     /// Launches that have just been approved, by process.
     approved: Mutex<HashMap<Pid, (Instant, Answers)>>,
+    /// Files with a secret's name that the sandbox is making.
+    writing: Arc<Mutex<Vec<File>>>,
+    /// The processes that have made a launch. Some may have ended.
+    launchers: Mutex<HashSet<Pid>>,
     workers: Workers,
 }
 
@@ -113,6 +122,9 @@ impl Mediator {
             inherited: parts.inherited,
             rules: parts.rules,
             actor: parts.actor,
+            journal: parts.journal,
+            writing: Arc::default(),
+            launchers: Mutex::default(),
             fixtures: parts.fixtures,
             steer: parts.steer,
             sockets: OwnSockets::new(&parts.root)?,
@@ -133,6 +145,7 @@ impl Mediator {
     /// Finishes what the sandbox's processes left open, now that none of them is left.
     pub fn wind_up(&self, report: Option<Report>) {
         self.install_staged(None);
+        self.finish_secrets();
         self.processes.end_all(matches!(report, Some(Report::NotStarted { .. })));
     }
 }

@@ -213,6 +213,9 @@ impl Call<'_> {
             return Err(self.refuse(operation, &object.path, Reason::new("nameless", why)));
         }
         drop(still);
+        if opening.writes() {
+            self.mediator.before_writing(object);
+        }
 
         let flags = opening.flags.difference(OFlag::O_CREAT | OFlag::O_NOFOLLOW) | OURS;
         let reopen = || self.mediator.reopen(&object.fd, flags);

@@ -87,6 +87,7 @@ impl Mediator {
         let link = |name: &OsStr| {
             linkat(&self.own_descriptors, &*handle, directory, name, AtFlags::AT_SYMLINK_FOLLOW)
         };
+        self.before_removal(&entry.path);
         match link(&entry.name) {
             Err(Errno::EEXIST) => self.rules.protections().before_removal(&entry.path),
             linked => return linked,
@@ -237,6 +238,7 @@ impl Call<'_> {
         vetted.map_err(|reason| self.refuse(FileOperation::WriteContent, &to.path, reason))?;
         permits.perform(Outcome::Completed, || {
             self.mediator.install_copy(&new, source.stat.st_mode, to)?;
+            self.mediator.before_removal(&from.path);
             unlinkat(&from.directory, from.name.as_os_str(), UnlinkatFlags::NoRemoveDir)
         })?;
         Ok(Reply::Done)

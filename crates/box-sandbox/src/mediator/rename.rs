@@ -74,6 +74,9 @@ impl Call<'_> {
         if points.any_within(&from.path) || points.any_within(&to.path) {
             return Err(Errno::EBUSY);
         }
+        if replaced.is_some() && flags != exchange {
+            self.mediator.before_removal(&to.path);
+        }
         permits.perform(Outcome::Completed, || {
             renameat2(&from.directory, from.name.as_os_str(), &to.directory, to.name.as_os_str(), flags)
         })?;

@@ -1,0 +1,85 @@
+//! What is seen to when a run has ended: its journal, the user's terminal and the summary.
+
+use std::io::IsTerminal;
+use std::os::fd::OwnedFd;
+
+use box_core::text::printable;
+use box_core::undo::Changes;
+use box_core::workbench::{Player, Question};
+use box_sandbox::Channel;
+use nix::sys::termios::{LocalFlags, SetArg, Termios, tcgetattr, tcsetattr};
+
+use super::run::Run;
+use crate::error::Error;
+use crate::output::count;
+use crate::protocol::Event;
+use crate::undo::Tally;
+
+/// The user's terminal as a run has found it, for a client that is killed before it can put that back.
+pub(super) struct TerminalMode(OwnedFd, Termios);
+
+impl TerminalMode {
+    pub fn of(streams: &[OwnedFd]) -> Option<Self> {
+        let terminal = streams.iter().find(|own| own.is_terminal())?;
+        Some(Self(terminal.try_clone().ok()?, tcgetattr(terminal).ok()?))
+    }
+
+    /// Unless a shell has set its own already.
+    pub fn restore(self) {
+        let cooked = LocalFlags::ICANON | LocalFlags::ECHO | LocalFlags::ISIG;
+        if tcgetattr(&self.0).is_ok_and(|now| !now.local_flags.intersects(cooked)) {
+            let _ = tcsetattr(&self.0, SetArg::TCSANOW, &self.1);
+        }
+    }
+}
+
+impl Run<'_> {
+    /// What could not be kept is told even where there is no `summary`.
+    pub(super) fn conclude(&self, summary: bool, client: &Channel) {
+        let tell = |event| drop(client.send(&event, &[]));
+        // A login that has just been made is taken in.
+        self.config.harnesses.iter().for_each(|harness| drop(self.config.share_login(harness)));
+        let lines = self.changes(summary).and_then(|mut lines| {
+            lines.extend(if summary { self.denials()? } else { Vec::new() });
+            Ok(lines)
+        });
+        match lines {
+            Ok(lines) if lines.is_empty() => {}
+            Ok(lines) => tell(Event::Summary(lines)),
+            Err(error) => tell(Event::Notice(format!("this run may not be undone in full: {error}"))),
+        }
+    }
+
+    fn changes(&self, summary: bool) -> Result<Vec<String>, Error> {
+        let ending = self.journal.end().map_err(box_core::undo::Error::Io)?;
+        if !(ending.has_changes && (summary || ending.has_losses)) {
+            return Ok(Vec::new());
+        }
+        let tally = Tally::new(
+            &Changes::open(&self.supervisor.undo_store(), self.records.run())?,
+            &[],
+            &self.caller.cwd,
+        );
+        let changed =
+            (summary && !tally.is_empty()).then(|| format!("{tally}. See `box diff` and `box undo`"));
+        let lost = tally.lost.iter().zip(["", " in ignored directories"]).filter_map(|(paths, place)| {
+            let (first, number) = (paths.first()?, count(paths.len(), "file"));
+            Some(format!(
+                "undo could not keep {number}{place}, such as {first}. Its limit is `undo.max_size`"
+            ))
+        });
+        Ok(changed.into_iter().chain(lost).collect())
+    }
+
+    fn denials(&self) -> Result<Vec<String>, Error> {
+        let (number, run) = (self.records.denials(), self.records.run());
+        if number == 0 {
+            return Ok(Vec::new());
+        }
+        let player = |source: &str| Player::new(self.log, self.config, source, run);
+        let last = Question::LastDenials.answer(player, &self.supervisor.box_dir.records(), Some(run))?;
+        let rest = (number > last.len())
+            .then(|| format!("{} in all. See `box log --denied --run {run}`", count(number, "denial")));
+        Ok(last.iter().flat_map(|own| own.brief()).map(|line| printable(&line).into()).chain(rest).collect())
+    }
+}

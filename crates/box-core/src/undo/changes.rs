@@ -1,0 +1,302 @@
+//! A run's journal, beside the files as they are now.
+
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::Error;
+use super::format::{Before, Content, FORMAT, Identity, Line, Stamp};
+use super::store::{Shelf, Store};
+use crate::place::Node;
+
+/// How long after a killed run's last note a change still counts as its own, in nanoseconds.
+const LAST_BREATH: i64 = 100_000_000;
+
+/// `None` where nothing is at the path.
+type State = Option<Stamp>;
+
+pub struct Changes {
+    pub run: String,
+    /// The run that it has put back, if it is an undo.
+    pub undoes: Option<String>,
+    /// Paths whose changes could not be noted. Past the journal's limit, only the first is here.
+    pub missed: Vec<PathBuf>,
+    pub(super) store: Store,
+    pub(super) shelf: Shelf,
+    pub(super) entries: BTreeMap<PathBuf, Entry>,
+    pub(super) saved: HashSet<Content>,
+    /// When it was last written to, if the run has not noted its end.
+    cut_off: Option<i64>,
+    /// Where each file was when the run ended.
+    places: OnceCell<HashMap<Identity, PathBuf>>,
+    /// For what a later undo has left at a path: the earlier state that it is a copy of.
+    copies: OnceCell<HashMap<(PathBuf, State), State>>,
+}
+
+pub(super) struct Entry {
+    pub before: Option<Stamp>,
+    pub target: Option<PathBuf>,
+    pub content: Option<Content>,
+    spare: Option<usize>,
+    after: Option<Stamp>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Added,
+    Changed,
+    Deleted,
+}
+
+impl std::fmt::Display for Kind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A path that is not as it was before the run.
+pub struct Change<'a> {
+    pub path: &'a Path,
+    pub kind: Kind,
+    all: &'a Changes,
+    pub(super) entry: &'a Entry,
+    pub(super) now: Option<Stamp>,
+}
+
+/// What is at a path, before the run or now.
+#[derive(Default)]
+pub struct Side {
+    /// With its kind. 0 if nothing is there.
+    pub mode: u32,
+    pub size: u64,
+    /// A file's bytes or a link's target. `None` if that is too large or was not kept.
+    pub content: Option<Vec<u8>>,
+}
+
+pub(super) fn look(path: &Path) -> Option<Node> {
+    Node::at(path).ok().flatten()
+}
+
+fn same_bytes(a: &Node, b: &Node) -> io::Result<bool> {
+    let [mut a, mut b] = [a.read()?, b.read()?].map(BufReader::new);
+    loop {
+        let (own, other) = (a.fill_buf()?, b.fill_buf()?);
+        let length = own.len().min(other.len());
+        if length == 0 || own[..length] != other[..length] {
+            return Ok(own.is_empty() && other.is_empty());
+        }
+        a.consume(length);
+        b.consume(length);
+    }
+}
+
+impl Changes {
+    pub fn open(store: &Store, run: &str) -> Result<Self, Error> {
+        let shelf = store.shelf(run);
+        let file = File::open(shelf.journal()).ok().filter(|_| !run.contains('/'));
+        let file = file.ok_or_else(|| Error::NoRun(run.into()))?;
+        let mut this = Self {
+            run: run.into(),
+            undoes: None,
+            missed: Vec::new(),
+            store: store.clone(),
+            shelf,
+            entries: BTreeMap::new(),
+            saved: HashSet::new(),
+            cut_off: Some(Stamp::of(&file.metadata()?).changed),
+            places: OnceCell::new(),
+            copies: OnceCell::new(),
+        };
+        let (mut reader, mut text) = (BufReader::new(file), Vec::new());
+        // The change that an unfinished line is about was never made.
+        while reader.read_until(b'\n', &mut text)? > 0 && text.ends_with(b"\n") {
+            match serde_json::from_slice(&text) {
+                Ok(Line::Start { v: ..=FORMAT, undoes }) => this.undoes = undoes,
+                Ok(Line::Before(Before { path, stamp, target, content, spare })) => {
+                    let entry =
+                        Entry { before: stamp, target: target.map(Into::into), content, spare, after: None };
+                    this.entries.entry(path.into()).or_insert(entry);
+                }
+                Ok(Line::Saved(content)) => _ = this.saved.insert(content),
+                Ok(Line::Missed(path)) => this.missed.push(path.into()),
+                Ok(Line::After(path, stamp)) => {
+                    this.entries
+                        .get_mut(&PathBuf::from(path))
+                        .into_iter()
+                        .for_each(|own| own.after = Some(stamp));
+                }
+                Ok(Line::End) => this.cut_off = None,
+                Ok(Line::Start { .. }) | Err(_) => return Err(Error::Unreadable(this.shelf.journal())),
+            }
+            text.clear();
+        }
+        Ok(this)
+    }
+
+    /// The last run that has changed one of `paths`, or anything if there are none. Once all of that has been put
+    /// back, the last undo.
+    pub fn latest(store: &Store, paths: &[PathBuf]) -> Result<Option<Self>, Error> {
+        let mut last_undo = None;
+        for run in store.runs().iter().rev() {
+            let changes = Self::open(store, run)?;
+            let differs = changes.among(paths).next().is_some();
+            match &changes.undoes {
+                Some(_) => last_undo = last_undo.or(differs.then_some(changes)),
+                None if differs => return Ok(Some(changes)),
+                None if last_undo.is_some() => break,
+                None => {}
+            }
+        }
+        Ok(last_undo)
+    }
+
+    /// Those in or below `paths`, with the directories that these need, or all if there are none. Parents come first.
+    pub fn among<'a>(&'a self, paths: &[PathBuf]) -> impl Iterator<Item = Change<'a>> {
+        self.entries.iter().filter_map(|(path, entry)| self.select(path, entry, paths))
+    }
+
+    pub(super) fn select<'a>(
+        &'a self,
+        path: &'a Path,
+        entry: &'a Entry,
+        paths: &[PathBuf],
+    ) -> Option<Change<'a>> {
+        let leads_to =
+            |own: &PathBuf| own.starts_with(path) && entry.before.is_some_and(|own| own.is_directory());
+        let named = paths.is_empty() || paths.iter().any(|own| path.starts_with(own));
+        (named || paths.iter().any(leads_to))
+            .then(|| self.compare(path, entry))?
+            .filter(|change| named || !change.now.is_some_and(|now| now.is_directory()))
+    }
+
+    fn compare<'a>(&'a self, path: &'a Path, entry: &'a Entry) -> Option<Change<'a>> {
+        let node = look(path);
+        let now = node.as_ref().map(|node| Stamp::of(&node.metadata));
+        let kind = match (entry.before, node.zip(now)) {
+            (None, None) => return None,
+            (None, Some(_)) => Kind::Added,
+            (Some(_), None) => Kind::Deleted,
+            (Some(before), Some((node, now))) => {
+                let same = before.mode == now.mode && entry.target == node.target();
+                (!same || (before.is_file() && !self.has_same_bytes(entry, &node)))
+                    .then_some(Kind::Changed)?
+            }
+        };
+        Some(Change { path, kind, all: self, entry, now })
+    }
+
+    pub(super) fn has_same_bytes(&self, entry: &Entry, file: &Node) -> bool {
+        let now = Stamp::of(&file.metadata);
+        let is_it = |old: &Node| {
+            Stamp::of(&old.metadata).identity == now.identity || same_bytes(old, file).unwrap_or(false)
+        };
+        entry.before == Some(now)
+            || (entry.before.is_some_and(|before| before.size == now.size)
+                && self.earlier(entry).as_ref().is_some_and(is_it))
+    }
+
+    /// The file that has what was at a path: in the store, or wherever the run has moved it.
+    pub(super) fn earlier(&self, entry: &Entry) -> Option<Node> {
+        let (content, before) = entry.content.zip(entry.before)?;
+        let kept = look(&self.shelf.content(content));
+        let found =
+            if kept.is_some() || self.saved.contains(&content) { kept } else { self.moved(before.identity) };
+        found.filter(|file| file.metadata.len() == before.size)
+    }
+
+    /// The file that the run has left with this identity, under whichever name.
+    pub(super) fn moved(&self, identity: Identity) -> Option<Node> {
+        let places = self.places.get_or_init(|| {
+            let present = |path: &Path| self.cut_off.and_then(|_| Some(Stamp::of(&look(path)?.metadata)));
+            let place = |(path, entry): (&'_ PathBuf, &Entry)| {
+                Some((entry.after.or_else(|| present(path))?.identity, path.clone()))
+            };
+            self.entries.iter().filter_map(place).collect()
+        });
+        let path = places.get(&identity)?;
+        look(path).filter(|file| {
+            self.originals(path, Some(Stamp::of(&file.metadata)))
+                .flatten()
+                .any(|own| own.identity == identity)
+        })
+    }
+
+    /// A state of a path, and then each that an undo has made it a copy of.
+    fn originals(&self, path: &Path, state: Option<Stamp>) -> impl Iterator<Item = Option<Stamp>> {
+        let load = || {
+            let open = |run: &str| Self::open(&self.store, run).ok();
+            let later =
+                self.store.runs().into_iter().filter(|run| *run > self.run).filter_map(|run| open(&run));
+            let mut copies = HashMap::new();
+            for (undone, undo) in later.filter_map(|undo| Some((open(undo.undoes.as_ref()?)?, undo))) {
+                for (path, entry) in undo.entries.into_iter().filter(|(_, own)| own.before != own.after) {
+                    let original = undone.entries.get(&path).map(|own| own.before);
+                    copies.extend(original.map(|original| ((path, entry.after), original)));
+                }
+            }
+            copies
+        };
+        let mut next = None;
+        let step = move || {
+            next = Some(match next {
+                None => state,
+                Some(copy) => *self.copies.get_or_init(load).get(&(path.to_owned(), copy))?,
+            });
+            next
+        };
+        std::iter::from_fn(step).take(super::store::MAX_RUNS)
+    }
+}
+
+impl Change<'_> {
+    pub fn is_directory(&self) -> bool {
+        [self.entry.before, self.now].iter().flatten().all(Stamp::is_directory)
+    }
+
+    /// The repository's or the ignored directory that it is in, whose changes are too many to be of interest.
+    pub fn bulk(&self) -> Option<PathBuf> {
+        let repository = self.path.parent()?.iter().position(|name| name == ".git").map(|place| place + 1);
+        Some(self.path.iter().take(self.entry.spare.into_iter().chain(repository).min()?).collect())
+    }
+
+    /// Whether it can be put back.
+    pub fn is_kept(&self) -> bool {
+        self.entry.content.is_none() || self.all.earlier(self.entry).is_some()
+    }
+
+    /// Whether it is no longer as the run left it.
+    pub fn is_later(&self) -> bool {
+        let as_left = |now: Option<Stamp>| match (now, self.entry.after, self.all.cut_off) {
+            (_, _, Some(time)) => {
+                now.is_none_or(|now| now.is_directory() || now.changed <= time + LAST_BREATH)
+            }
+            (Some(now), Some(after), _) if now.is_directory() => now.mode == after.mode,
+            (_, after, _) => now == after,
+        };
+        !self.all.originals(self.path, self.now).any(as_left)
+    }
+
+    /// Before the run and now, with contents of up to `limit` bytes.
+    pub fn sides(&self, limit: u64) -> [Side; 2] {
+        let side = |stamp: Option<Stamp>, file: Option<Node>, target: Option<PathBuf>| {
+            let Some(Stamp { mode, size, .. }) = stamp else { return Side::default() };
+            let read = |file: Node| {
+                let mut bytes = Vec::new();
+                file.read().and_then(|file| file.take(limit).read_to_end(&mut bytes)).ok().map(|_| bytes)
+            };
+            let target = target.map(|target| target.into_os_string().into_encoded_bytes());
+            Side { mode, size, content: target.or_else(|| file.filter(|_| size <= limit).and_then(read)) }
+        };
+        let now = look(self.path);
+        let target = now.as_ref().and_then(Node::target);
+        [
+            side(self.entry.before, self.all.earlier(self.entry), self.entry.target.clone()),
+            side(self.now, now, target),
+        ]
+    }
+}

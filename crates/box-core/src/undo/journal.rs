@@ -1,0 +1,211 @@
+//! Notes one run's changes, each before it is made.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use parking_lot::Mutex;
+
+use super::format::{Before, Content, FORMAT, Identity, Line, Stamp};
+use super::spare::Spare;
+use super::store::{BLOCK, Room, Shelf, Store};
+use crate::place::Node;
+
+/// Past this many paths no more are noted, and past a quarter of it none in an ignored directory.
+const MAX_PATHS: usize = 2_000_000;
+/// A larger file in an ignored directory is not worth the wait for a copy.
+const MAX_SPARE_COPY: u64 = 8 << 20;
+
+pub struct Journal(Option<Mutex<Open>>);
+
+#[derive(Default)]
+pub struct Ending {
+    pub has_changes: bool,
+    pub has_losses: bool,
+}
+
+struct Open {
+    shelf: Shelf,
+    undoes: Option<String>,
+    /// Made at the first change.
+    file: Option<File>,
+    room: Room,
+    spare: Spare,
+    noted: HashMap<PathBuf, Option<Content>>,
+    files: HashMap<Identity, (Content, Keeping)>,
+    contents: usize,
+    /// Whether a path has been passed over for the limit, among those worth keeping and among the rest.
+    overflowed: [bool; 2],
+    has_losses: bool,
+    failure: Option<io::Error>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Keeping {
+    /// Nothing has touched its content, under whatever name it has now.
+    InPlace,
+    /// The store has the file itself.
+    Linked,
+    Copied,
+    GivenUp,
+}
+
+impl Journal {
+    /// With a `limit` of 0 it does nothing.
+    pub fn new(store: &Store, run: &str, limit: u64) -> Self {
+        Self((limit > 0).then(|| {
+            Mutex::new(Open {
+                shelf: store.shelf(run),
+                undoes: None,
+                file: None,
+                room: Room::new(store.clone(), limit),
+                spare: Spare::default(),
+                noted: HashMap::new(),
+                files: HashMap::new(),
+                contents: 0,
+                overflowed: [false; 2],
+                has_losses: false,
+                failure: None,
+            })
+        }))
+    }
+
+    pub(super) fn undoing(store: &Store, run: &str, undone: &str) -> Self {
+        let journal = Self::new(store, run, u64::MAX);
+        journal.0.iter().for_each(|open| open.lock().undoes = Some(undone.into()));
+        journal
+    }
+
+    /// False if something could not be kept. The change goes ahead all the same, and that is reported.
+    fn with(&self, work: impl FnOnce(&mut Open) -> io::Result<bool>) -> bool {
+        let Some(mut open) = self.0.as_ref().map(Mutex::lock) else { return false };
+        let kept = work(&mut open).map_err(|error| _ = open.failure.get_or_insert(error)) == Ok(true);
+        open.has_losses |= !kept;
+        kept
+    }
+
+    /// Call it before any change to `path`, which is in the granted tree `top`.
+    pub fn note(&self, path: &Path, top: &Path) -> bool {
+        self.with(|open| open.note(path, top))
+    }
+
+    /// Call it as well before what has this name loses it.
+    pub fn before_removal(&self, path: &Path) -> bool {
+        self.with(|open| Node::at(path)?.map_or(Ok(true), |file| open.save(&file, true)))
+    }
+
+    /// And before a file is written in place.
+    pub fn before_writing(&self, file: io::Result<Node>) -> bool {
+        self.with(|open| open.save(&file?, false))
+    }
+
+    /// Notes how the run has left each path.
+    pub fn end(&self) -> io::Result<Ending> {
+        let Some(mut open) = self.0.as_ref().map(Mutex::lock) else { return Ok(Ending::default()) };
+        let ending =
+            Ending { has_changes: open.file.is_some(), has_losses: open.has_losses || open.room.has_dropped };
+        let ended = if ending.has_changes { open.end() } else { Ok(()) };
+        open.file = None;
+        open.failure.take().map_or(ended.map(|()| ending), Err)
+    }
+}
+
+impl Open {
+    fn write(&mut self, lines: impl IntoIterator<Item = Line>) -> io::Result<()> {
+        let start = self.file.is_none().then(|| Line::Start { v: FORMAT, undoes: self.undoes.clone() });
+        let mut text = Vec::with_capacity(256);
+        for line in start.into_iter().chain(lines) {
+            serde_json::to_writer(&mut text, &line)?;
+            text.push(b'\n');
+        }
+        self.room.own[0] += text.len() as u64;
+        match &mut self.file {
+            Some(file) => file,
+            none => none.insert(self.shelf.create()?),
+        }
+        .write_all(&text)
+    }
+
+    fn note(&mut self, path: &Path, top: &Path) -> io::Result<bool> {
+        if self.noted.contains_key(path) {
+            return Ok(true);
+        }
+        let spare = self.spare.holding(path, top, |file| {
+            let kept = self.noted.get(file).copied().flatten();
+            kept.and_then(|own| crate::git::read(&self.shelf.content(own))).or_else(|| crate::git::read(file))
+        });
+        if self.noted.len() >= if spare.is_some() { MAX_PATHS / 4 } else { MAX_PATHS } {
+            let told = std::mem::replace(&mut self.overflowed[usize::from(spare.is_some())], true);
+            return self.write((!told).then(|| Line::Missed(path.to_owned().into()))).map(|()| false);
+        }
+        let Ok(node) = Node::at(path) else {
+            self.noted.insert(path.into(), None);
+            return self.write([Line::Missed(path.to_owned().into())]).map(|()| false);
+        };
+        let stamp = node.as_ref().map(|node| Stamp::of(&node.metadata));
+        let content = stamp.filter(Stamp::is_file).map(|stamp| self.content_of(stamp, spare.is_some()));
+        let target = node.and_then(|node| node.target()).map(Into::into);
+        self.write([Line::Before(Before { path: path.to_owned().into(), stamp, target, content, spare })])?;
+        self.noted.insert(path.into(), content);
+        Ok(true)
+    }
+
+    fn content_of(&mut self, stamp: Stamp, spare: bool) -> Content {
+        match self.files.get(&stamp.identity) {
+            // Where births are not known, a file with one name may only have the number of one that has gone.
+            Some(&(content, keeping))
+                if stamp.links > 1 || stamp.identity.2 != 0 || keeping == Keeping::InPlace =>
+            {
+                content
+            }
+            _ => {
+                self.contents += 1;
+                let content = Content { number: self.contents, spare };
+                self.files.insert(stamp.identity, (content, Keeping::InPlace));
+                content
+            }
+        }
+    }
+
+    /// A file that is `leaving` is kept itself where that can be done, which costs no copy.
+    fn save(&mut self, file: &Node, leaving: bool) -> io::Result<bool> {
+        let stamp = Stamp::of(&file.metadata);
+        let Some(&(content, keeping)) = self.files.get(&stamp.identity).filter(|_| stamp.is_file()) else {
+            return Ok(true);
+        };
+        let has_room = match keeping {
+            Keeping::Linked if !leaving => std::fs::remove_file(self.shelf.content(content)).is_ok(),
+            Keeping::InPlace => {
+                self.write([Line::Saved(content)])?;
+                self.room.make(&self.shelf, stamp.size.max(BLOCK), content.spare)
+            }
+            _ => return Ok(keeping != Keeping::GivenUp),
+        };
+        let is_worth_a_copy = !content.spare || stamp.size <= MAX_SPARE_COPY || self.undoes.is_some();
+        let keeping = match has_room {
+            true if leaving && self.shelf.link(content, file).is_ok() => Keeping::Linked,
+            true if is_worth_a_copy && self.shelf.copy(content, file).is_ok() => Keeping::Copied,
+            _ => Keeping::GivenUp,
+        };
+        self.files.insert(stamp.identity, (content, keeping));
+        Ok(keeping != Keeping::GivenUp)
+    }
+
+    fn end(&mut self) -> io::Result<()> {
+        let (paths, mut lines) = (std::mem::take(&mut self.noted), Vec::new());
+        for path in paths.into_keys() {
+            let Ok(Some(mut node)) = Node::at(&path) else { continue };
+            // Its removal has failed, or it has another name, and later writes must not reach the store.
+            if self.files.get(&Stamp::of(&node.metadata).identity).is_some_and(|own| own.1 == Keeping::Linked)
+            {
+                self.save(&node, false)?;
+                node = Node::at(&path)?.unwrap_or(node);
+            }
+            lines.push(Line::After(path.into(), Stamp::of(&node.metadata)));
+        }
+        self.write(lines.into_iter().chain([Line::End]))?;
+        self.shelf.note_sizes(self.room.own);
+        Ok(())
+    }
+}
