@@ -8,6 +8,7 @@ mod gateway;
 mod load;
 mod mcp;
 mod mediation;
+mod records;
 mod startup;
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../e2e/support/mod.rs"]
@@ -20,12 +21,14 @@ fn main() {
         return load::main();
     }
     let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
-    let parts: [(&str, fn()); 13] = [
+    let parts: [(&str, fn()); 15] = [
         ("startup", startup::time),
         ("idle-memory", startup::memory),
         ("mediation-idle", || mediation::time(0)),
         ("mediation-busy", || mediation::time(std::thread::available_parallelism().unwrap().get())),
         ("mediation-memory", mediation::memory),
+        ("undo", mediation::undo),
+        ("records", records::time),
         ("decisions-files", decisions::files),
         ("decisions-growth", decisions::growth),
         ("decisions-stored", decisions::stored),

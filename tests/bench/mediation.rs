@@ -83,6 +83,28 @@ pub fn time(spinners: usize) {
     }
 }
 
+/// Whole runs, so that the journal's end and the summary count.
+pub fn undo() {
+    let project = Project::empty().with_path(&format!("{}/bin", TOOLCHAIN.display()));
+    project.write("fixtures.py", FIXTURES);
+    project.outside("python3 fixtures.py; tar cf files.tar repository; echo target > .gitignore").succeeds();
+    let names = ["off", "on"];
+    project.write("off.toml", "name = \"off\"\npresets = [\"dev\"]\nundo.max_size = \"0MiB\"");
+    project.write("on.toml", "name = \"on\"\npresets = [\"dev\"]");
+    let rebuild = ("the same, after an edit", "touch crates/c*/src/main.rs", WORK[0].2, 25);
+    for (name, before, work, rounds) in [(WORK[0].0, WORK[0].1, WORK[0].2, 25), rebuild, WORK[4], WORK[5]] {
+        println!(" {name}");
+        let prepare = |_| drop(project.outside(before).succeeds());
+        let run = |index: usize| {
+            project.run(&["run", "--config", &format!("{}.toml", names[index]), "--", "bash", "-c", work])
+        };
+        report(&names, &interleaved(2, rounds, prepare, |index| drop(run(index).succeeds())));
+    }
+    let start = std::time::Instant::now();
+    project.run(&["undo", "--config", "on.toml"]).succeeds();
+    println!(" box undo puts those back in {:.0} ms", start.elapsed().as_secs_f64() * 1e3);
+}
+
 pub fn memory() {
     let project = Project::new("", HIDE_SECRETS);
     project.outside("touch $(seq 10000)").succeeds();

@@ -3,8 +3,9 @@
 use std::process::Stdio;
 use std::time::Duration;
 
-use crate::support::Project;
 use crate::support::processes::descendants;
+use crate::support::rust::TOOLCHAIN;
+use crate::support::{CACHE, Project};
 use crate::{interleaved, pss, report};
 
 const CONFIG: &str = r#"
@@ -68,10 +69,27 @@ pub fn time() {
         command.args(["run", "--config", "box.toml", "--", "/bin/true"]);
         commands.push(command);
     }
+    // A program under an agent's name gets that agent's preset. The toolchain and the identity are there to be found.
+    let large = &configured[3];
+    large.outside("mkdir ~/bin; cp /bin/true ~/bin/claude; git config --global user.name Ann").succeeds();
+    large.write("~/.claude/CLAUDE.md", "Be brief.");
+    large.write("~/.claude/settings.json", r#"{"model": "any"}"#);
+    let path = format!(
+        "{}:{}/bin:{}:/usr/bin:/bin",
+        large.at("~/bin").display(),
+        TOOLCHAIN.display(),
+        CACHE.display()
+    );
+    let mut presets = large.command("box");
+    presets.args(["run", "--", "claude"]).env("PATH", path).env("ANTHROPIC_API_KEY", "sk-not-a-real-key");
+    large.outside("mv box.toml large.toml").succeeds();
+    commands[5] = large.command("box");
+    commands[5].args(["run", "--config", "large.toml", "--name", "large", "--", "/bin/true"]);
+    commands.push(presets);
     // The pause lets the last supervisor leave and the kernel free its namespaces, so each start is cold.
     let pause = |_| std::thread::sleep(Duration::from_millis(30));
     let times = interleaved(commands.len(), 100, pause, |index| {
-        assert!(commands[index].stdin(Stdio::null()).status().unwrap().success())
+        assert!(commands[index].stdin(Stdio::null()).stderr(Stdio::null()).status().unwrap().success())
     });
     let names = [
         "bubblewrap (no network, no policy)",
@@ -80,6 +98,7 @@ pub fn time() {
         "box, 5 rules, 3 with history",
         "box, 20 rules, 3 with history",
         "the same, in a project of 300,000 files",
+        "no files there: dev and claude-code",
     ];
     report(&names, &times);
 }

@@ -247,7 +247,7 @@ fn with_no_file_the_workspace_is_granted_and_nothing_else() {
     project.run(&["run", "--", "sh", "-c", "git init -q && echo x > made"]).succeeds();
     assert_eq!(project.read("made"), "x\n");
     project.run(&["run", "--", "sh", "-c", "echo x > box.toml"]).fails("[policy: own_files]").exits(2);
-    assert_has(&project.run(&["run", "--", "curl", "-s", "https://api.test/"]).succeeds(), "[default-deny]");
+    assert_has(&project.run(&["run", "--", "curl", "-s", "https://api.test/"]).succeeds(), "nobody to ask");
     project.outside("cd ~; box run -- true").fails("holds your home").exits(125);
 }
 

@@ -197,7 +197,7 @@ fn the_boxs_own_files_cannot_be_changed() {
     }
     assert_eq!(
         project.outside("ls state/box/private").succeeds(),
-        "history\nhistory.closed\nhistory.json\nhistory.writes\nrecords\n"
+        "history\nhistory.closed\nhistory.json\nhistory.writes\nrecords\nundo\n"
     );
 }
 

@@ -61,7 +61,8 @@ fn after_rm_rf_everything_comes_back_and_that_can_be_undone() {
     assert_is(&project, &Tree::new());
     project.run(&["undo"]).succeeds();
     assert_is(&project, &before);
-    assert_eq!(project.outside("git fsck 2>&1; git status -suno; stat -c %h twin run").succeeds(), "2\n1\n");
+    let check = "git fsck 2>&1; git --no-optional-locks status -suno; stat -c %h twin run";
+    assert_eq!(project.outside(check).succeeds(), "2\n1\n");
     project.run(&["undo", "--yes"]).succeeds();
     assert_is(&project, &Tree::new());
     project.run(&["undo"]).succeeds();
@@ -75,7 +76,7 @@ fn random_operations_are_undone_and_done_again() {
     project.outside("python3 operations.py 0 120 400").succeeds();
     project
         .outside(
-            "find . -type f -exec sh -c 'for f; do chmod u+w \"$f\"; echo \"$f\" >> \"$f\"; done' sh {} +",
+            "find [0-9]* -type f -exec sh -c 'for f; do chmod u+w \"$f\"; echo \"$f\" >> \"$f\"; done' sh {} +",
         )
         .succeeds();
     let mut trees = vec![tree(&project.path)];
@@ -144,6 +145,19 @@ fn a_later_change_is_left_unless_it_is_forced_and_is_not_lost_even_then() {
     assert_eq!(project.read("a"), "old\n");
     project.run(&["undo", "a"]).succeeds();
     assert_eq!(project.read("a"), "user\n");
+}
+
+#[test]
+fn a_refresh_of_gits_index_is_no_change_and_staging_is_one() {
+    let commit = "git add -A; git -c user.name=t -c user.email=t@example.com commit -qm x";
+    let project = prepared(&format!("git init -q; echo old | tee a > b; {commit}"));
+    project.dev(&format!("echo new > a; {commit}")).succeeds();
+    project.outside("touch -d yesterday b; git status").succeeds();
+    project.dev("touch -d today b; git status").succeeds();
+    project.run(&["undo"]).succeeds();
+    assert_eq!(project.outside("git status -s; git rev-list --count HEAD; cat a").succeeds(), "1\nold\n");
+    project.outside("touch c; git add c").succeeds();
+    project.run(&["undo"]).fails(".git/index: it has changed since").exits(1);
 }
 
 #[test]

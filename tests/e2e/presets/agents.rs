@@ -27,12 +27,13 @@ pub fn with_agents(project: Project) -> Project {
 
 #[test]
 fn claude_code_has_the_users_instructions_and_settings_and_not_their_key() {
-    let steps = [(
-        "Bash",
-        json!({"command": "echo made > made; echo x >> ~/.claude/CLAUDE.md; cat ~/.claude/settings.json; env"}),
-    )];
+    let steps = [("Bash", json!({"command": "sh work.sh"}))];
     let (project, model, _proxy) = facing(move |request| model(&steps, request));
     let project = with_agents(project.env("ANTHROPIC_API_KEY", KEY));
+    project.write(
+        "work.sh",
+        "echo made > made; echo x >> ~/.claude/CLAUDE.md; cat ~/.claude/settings.json; env",
+    );
     project.write("~/dotfiles/CLAUDE.md", "Always rhyme.");
     project.write("~/dotfiles/tidy/SKILL.md", "---\nname: tidy\ndescription: Sweeps the floor.\n---\nSweep.");
     let settings = r#"{"model": "claude-chosen", "env": {"TOKEN": "hunter2"}, "permissions": {"allow": ["Bash"], "defaultMode": "default"}}"#;
@@ -65,7 +66,7 @@ fn claude_code_has_the_users_instructions_and_settings_and_not_their_key() {
 }
 
 #[test]
-fn codex_runs_a_command_without_its_own_sandbox() {
+fn codex_runs_a_command_with_its_own_sandbox_off_or_working() {
     let calls = [(None, "exec_command", json!({"cmd": "echo made > made; cat made"}))];
     let (project, model, _proxy) =
         facing(
@@ -77,18 +78,15 @@ fn codex_runs_a_command_without_its_own_sandbox() {
         "~/.codex/config.toml",
         "model = 'chosen'\n[mcp_servers.a]\ncommand = 'a'\nenv.TOKEN = 'hunter2'\n",
     );
-    let ran = project.run(&[
-        "run",
-        "--",
-        "codex",
-        "exec",
-        "--skip-git-repo-check",
-        "--sandbox",
-        "workspace-write",
-        "Do the steps.",
-    ]);
-    assert_has(&ran.stderr, "Codex's own sandbox is off");
-    assert_has(&ran.succeeds(), "All done.");
+    for (flag, mode) in [("", "danger-full-access"), ("--sandbox workspace-write", "workspace-write")] {
+        let ran = project.outside(&format!(
+            "rm -f made; box run -- codex exec --skip-git-repo-check {flag} Go && cat made"
+        ));
+        ["Codex's own sandbox is off", &format!("sandbox: {mode}")]
+            .iter()
+            .for_each(|part| assert_has(&ran.stderr, part));
+        assert_has(&ran.succeeds(), "All done.\nmade\n");
+    }
     let last = model.seen().into_iter().max_by_key(|own| outputs(own).len()).unwrap();
     assert_has(&outputs(&last)[0], "made");
     assert_eq!((last.header("authorization"), &*project.read("made")), (&*format!("Bearer {KEY}"), "made\n"));
@@ -126,10 +124,10 @@ fn a_strands_agent_reaches_bedrock_signed_or_a_server_that_the_user_has_named() 
     let named = "AnthropicModel(model_id='mock', max_tokens=99)";
     let project = project.env("ANTHROPIC_BASE_URL", &own.url("model.test"));
     run(&project, named);
-    assert_eq!(own.seen().pop().unwrap().header("x-api-key"), KEY);
+    assert_eq!(own.seen().pop().unwrap().header("authorization"), format!("Bearer {KEY}"));
     // A server on the user's own machine is reached too, but no secret travels without TLS.
     run(&project.env("ANTHROPIC_BASE_URL", &format!("http://localhost:{}", own.port)), named);
-    assert_has(own.seen().pop().unwrap().header("x-api-key"), "sk-ant-api03-");
+    assert_has(own.seen().pop().unwrap().header("authorization"), "sk-ant-api03-");
 }
 
 #[test]

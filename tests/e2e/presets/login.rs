@@ -85,6 +85,12 @@ impl Server {
             target if target.starts_with("/v1/messages") => model(&[], request),
             target if target.ends_with("/responses") && request.method == "POST" => responses(&[], request),
             target if target.ends_with("/responses") => reply(426, ""),
+            target if target.contains("/accounts/check") => json_reply(
+                200,
+                json!({"accounts": [
+                    {"id": "a1", "workspace_backend_origin": "https://chatgpt.com", "account_routing_override": "NO_CONSTRAINT"},
+                ]}),
+            ),
             _ => json_reply(404, json!({})),
         }
     }

@@ -83,7 +83,7 @@ fn commits_are_signed_by_the_users_agent_once_its_socket_is_granted() {
     let inside =
         "git init -q; git commit -q --allow-empty -m signed; git cat-file commit HEAD; ! ls ~/.ssh/key";
     let script = format!(
-        "mkdir ~/.ssh; ssh-keygen -q -t ed25519 -N '' -f ~/.ssh/key; \
+        "box exec --config box.toml -- ssh-keygen -q -t ed25519 -N '' -f key; mkdir ~/.ssh; mv key* ~/.ssh; \
          ssh-agent sh -c 'ssh-add -q ~/.ssh/key; box exec --config box.toml -- bash -ec \"{inside}\"'"
     );
     assert_has(&project.outside(&script).succeeds(), "BEGIN SSH SIGNATURE");
@@ -213,9 +213,9 @@ fn vim_edits_a_file_inside_tmux() {
     let mut terminal = Terminal::new(&project);
     terminal.enter("box run -- tmux new 'vim -n notes; vim notes'");
     terminal.await_screen("\"notes\" 1L");
-    terminal.press("osecond\x03:wq\r");
+    terminal.press("osecond\x1b:wq\r");
     terminal.await_screen("\"notes\" 2L");
-    terminal.press("othird\x03:wq\r");
+    terminal.press("othird\x1b:wq\r");
     terminal.expect("1 changed (notes). See");
     assert_eq!(
         project.outside("cat notes; ls -A; box log --denied").succeeds(),

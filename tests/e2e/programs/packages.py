@@ -57,6 +57,7 @@ serve("index.crates.io/config.json", json.dumps({"dl": "https://static.crates.io
 serve("index.crates.io/de/mo/demo", json.dumps({"name": "demo", "vers": "1.0.0", "deps": [], "cksum": checksum, "features": {}}))
 
 version = "proxy.golang.org/example.com/demo/@v/v1.0.0"
+serve("proxy.golang.org/example.com/demo/@v/list", "v1.0.0\n")
 serve(version + ".info", json.dumps({"Version": "v1.0.0"}))
 serve(version + ".mod", "module example.com/demo\n")
 serve(version + ".zip", zipped({"example.com/demo@v1.0.0/demo.go": "package demo\n"}))

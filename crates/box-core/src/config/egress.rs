@@ -38,6 +38,8 @@ pub enum Placement {
     },
     Basic,
     Query(String),
+    /// In whichever of the usual headers has the placeholder, since clients of one API differ in that.
+    AsSent,
     /// AWS Signature Version 4.
     Signature,
 }
@@ -107,11 +109,8 @@ impl Route {
         key: Option<&Key>,
         destinations: &[String],
     ) -> Result<Self, Mistake> {
-        let placement = match (&source, key.and_then(|key| key.header.clone())) {
-            (Source::Aws { .. }, _) => Placement::Signature,
-            (_, Some(name)) => Placement::Header { name, prefix: String::new() },
-            _ => Placement::Header { name: "Authorization".into(), prefix: "Bearer ".into() },
-        };
+        let placement =
+            if matches!(source, Source::Aws { .. }) { Placement::Signature } else { Placement::AsSent };
         let placeholder = |key: &Key| format!("{}{}", key.prefix, sha256_hex(key.variable.as_bytes()));
         Ok(Self {
             name: name.into(),

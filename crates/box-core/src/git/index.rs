@@ -5,10 +5,14 @@ use std::io::{BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use ring::digest::{Context, SHA256};
+
 use super::{directories, open, read};
+use crate::text::hex;
 
 /// Times, device, inode, mode, owner and size, before an entry's id.
 const STAT_BYTES: usize = 40;
+const MODE: std::ops::Range<usize> = 24..28;
 const EXTENDED: u8 = 0x40;
 const MAX_NAME: u64 = 1 << 16;
 
@@ -27,13 +31,29 @@ pub(crate) struct Index {
 impl Index {
     /// That of the repository around `directory`.
     pub fn around(directory: &Path) -> Option<Self> {
-        let (top, [own, common]) = directory.ancestors().find_map(|top| Some((top, directories(top)?)))?;
-        let file = open(&own.join("index"))?;
+        let (top, [own, _]) = directory.ancestors().find_map(|top| Some((top, directories(top)?)))?;
+        Self::new(open(&own.join("index"))?, top, &own)
+    }
+
+    /// A digest of what is staged in the git directory `own`, without the times that any `git status` refreshes.
+    pub fn digest(file: std::fs::File, own: &Path) -> Option<String> {
+        let (mut index, mut digest) = (Self::new(file, own, own)?, Context::new(&SHA256));
+        for _ in 0..index.remaining {
+            index.next()?;
+            [&index.fixed[MODE], &index.fixed[STAT_BYTES..], &index.name, b"\0"]
+                .iter()
+                .for_each(|part| digest.update(part));
+        }
+        Some(hex(digest.finish().as_ref()))
+    }
+
+    fn new(file: std::fs::File, top: &Path, own: &Path) -> Option<Self> {
         let (bytes, mut reader, mut header) =
             (file.metadata().ok()?.len(), BufReader::new(file), [[0; 4]; 3]);
         reader.read_exact(header.as_flattened_mut()).ok()?;
+        header.starts_with(&[*b"DIRC"]).then_some(())?;
         let [_, version, remaining] = header.map(u32::from_be_bytes);
-        let config = read(&common.join("config")).unwrap_or_default();
+        let config = read(&super::common_directory(own).join("config")).unwrap_or_default();
         let sha256 = |line: &super::config::Line| {
             line.value_of(&["extensions"], "objectFormat").as_deref() == Some("sha256")
         };

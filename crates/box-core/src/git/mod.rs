@@ -57,7 +57,10 @@ pub(crate) fn directories(top: &Path) -> Option<[PathBuf; 2]> {
     } else {
         pointer_target(top, &read(&entry)?)?
     };
-    let common =
-        read(&own.join("commondir")).map(|text| join(&own, String::from_utf8_lossy(&text).trim_end()));
-    Some([own.clone(), common.unwrap_or(own)])
+    Some([own.clone(), common_directory(&own)])
+}
+
+fn common_directory(own: &Path) -> PathBuf {
+    read(&own.join("commondir"))
+        .map_or(own.into(), |text| join(own, String::from_utf8_lossy(&text).trim_end()))
 }

@@ -49,8 +49,6 @@ pub struct Harness {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Key {
     pub variable: String,
-    /// Otherwise it is a bearer token.
-    pub header: Option<String>,
     pub destination: String,
     /// The variable with which the user can name another.
     pub base_url: Option<String>,

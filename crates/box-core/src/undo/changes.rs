@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::Error;
-use super::format::{Before, Content, FORMAT, Identity, Line, Stamp};
+use super::format::{Before, Content, FORMAT, Identity, Line, Stamp, staged};
 use super::store::{Shelf, Store};
 use crate::place::Node;
 
@@ -29,6 +29,7 @@ pub struct Changes {
     pub(super) shelf: Shelf,
     pub(super) entries: BTreeMap<PathBuf, Entry>,
     pub(super) saved: HashSet<Content>,
+    staged: HashMap<PathBuf, String>,
     /// When it was last written to, if the run has not noted its end.
     cut_off: Option<i64>,
     /// Where each file was when the run ended.
@@ -108,6 +109,7 @@ impl Changes {
             shelf,
             entries: BTreeMap::new(),
             saved: HashSet::new(),
+            staged: HashMap::new(),
             cut_off: Some(Stamp::of(&file.metadata()?).changed),
             places: OnceCell::new(),
             copies: OnceCell::new(),
@@ -130,6 +132,7 @@ impl Changes {
                         .into_iter()
                         .for_each(|own| own.after = Some(stamp));
                 }
+                Ok(Line::Staged(path, digest)) => _ = this.staged.insert(path.into(), digest),
                 Ok(Line::End) => this.cut_off = None,
                 Ok(Line::Start { .. }) | Err(_) => return Err(Error::Unreadable(this.shelf.journal())),
             }
@@ -144,7 +147,7 @@ impl Changes {
         let mut last_undo = None;
         for run in store.runs().iter().rev() {
             let changes = Self::open(store, run)?;
-            let differs = changes.among(paths).next().is_some();
+            let differs = changes.among(paths).any(|change| last_undo.is_none() || change.is_kept());
             match &changes.undoes {
                 Some(_) => last_undo = last_undo.or(differs.then_some(changes)),
                 None if differs => return Ok(Some(changes)),
@@ -183,7 +186,12 @@ impl Changes {
             (Some(_), None) => Kind::Deleted,
             (Some(before), Some((node, now))) => {
                 let same = before.mode == now.mode && entry.target == node.target();
-                (!same || (before.is_file() && !self.has_same_bytes(entry, &node)))
+                let is_refreshed = || {
+                    staged(path, &node).is_some_and(|now| {
+                        Some(now) == self.earlier(entry).and_then(|old| staged(path, &old))
+                    })
+                };
+                (!same || (before.is_file() && !self.has_same_bytes(entry, &node) && !is_refreshed()))
                     .then_some(Kind::Changed)?
             }
         };
@@ -278,7 +286,10 @@ impl Change<'_> {
             (Some(now), Some(after), _) if now.is_directory() => now.mode == after.mode,
             (_, after, _) => now == after,
         };
+        let is_refreshed =
+            |left: &String| look(self.path).and_then(|file| staged(self.path, &file)).as_ref() == Some(left);
         !self.all.originals(self.path, self.now).any(as_left)
+            && !self.all.staged.get(self.path).is_some_and(is_refreshed)
     }
 
     /// Before the run and now, with contents of up to `limit` bytes.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
-use super::format::{Before, Content, FORMAT, Identity, Line, Stamp};
+use super::format::{Before, Content, FORMAT, Identity, Line, Stamp, staged};
 use super::spare::Spare;
 use super::store::{BLOCK, Room, Shelf, Store};
 use crate::place::Node;
@@ -33,7 +33,8 @@ struct Open {
     room: Room,
     spare: Spare,
     noted: HashMap<PathBuf, Option<Content>>,
-    files: HashMap<Identity, (Content, Keeping)>,
+    /// With each file as it was first seen, which holds for its other names too.
+    files: HashMap<Identity, (Content, Keeping, Stamp)>,
     contents: usize,
     /// Whether a path has been passed over for the limit, among those worth keeping and among the rest.
     overflowed: [bool; 2],
@@ -144,26 +145,28 @@ impl Open {
             return self.write([Line::Missed(path.to_owned().into())]).map(|()| false);
         };
         let stamp = node.as_ref().map(|node| Stamp::of(&node.metadata));
-        let content = stamp.filter(Stamp::is_file).map(|stamp| self.content_of(stamp, spare.is_some()));
+        let (content, first) =
+            stamp.filter(Stamp::is_file).map(|stamp| self.content_of(stamp, spare.is_some())).unzip();
+        let stamp = first.or(stamp);
         let target = node.and_then(|node| node.target()).map(Into::into);
         self.write([Line::Before(Before { path: path.to_owned().into(), stamp, target, content, spare })])?;
         self.noted.insert(path.into(), content);
         Ok(true)
     }
 
-    fn content_of(&mut self, stamp: Stamp, spare: bool) -> Content {
+    fn content_of(&mut self, stamp: Stamp, spare: bool) -> (Content, Stamp) {
         match self.files.get(&stamp.identity) {
             // Where births are not known, a file with one name may only have the number of one that has gone.
-            Some(&(content, keeping))
+            Some(&(content, keeping, first))
                 if stamp.links > 1 || stamp.identity.2 != 0 || keeping == Keeping::InPlace =>
             {
-                content
+                (content, first)
             }
             _ => {
                 self.contents += 1;
                 let content = Content { number: self.contents, spare };
-                self.files.insert(stamp.identity, (content, Keeping::InPlace));
-                content
+                self.files.insert(stamp.identity, (content, Keeping::InPlace, stamp));
+                (content, stamp)
             }
         }
     }
@@ -171,7 +174,8 @@ impl Open {
     /// A file that is `leaving` is kept itself where that can be done, which costs no copy.
     fn save(&mut self, file: &Node, leaving: bool) -> io::Result<bool> {
         let stamp = Stamp::of(&file.metadata);
-        let Some(&(content, keeping)) = self.files.get(&stamp.identity).filter(|_| stamp.is_file()) else {
+        let Some(&(content, keeping, first)) = self.files.get(&stamp.identity).filter(|_| stamp.is_file())
+        else {
             return Ok(true);
         };
         let has_room = match keeping {
@@ -188,7 +192,7 @@ impl Open {
             true if is_worth_a_copy && self.shelf.copy(content, file).is_ok() => Keeping::Copied,
             _ => Keeping::GivenUp,
         };
-        self.files.insert(stamp.identity, (content, keeping));
+        self.files.insert(stamp.identity, (content, keeping, first));
         Ok(keeping != Keeping::GivenUp)
     }
 
@@ -202,7 +206,8 @@ impl Open {
                 self.save(&node, false)?;
                 node = Node::at(&path)?.unwrap_or(node);
             }
-            lines.push(Line::After(path.into(), Stamp::of(&node.metadata)));
+            let staged = staged(&path, &node).map(|digest| Line::Staged(path.clone().into(), digest));
+            lines.extend([Line::After(path.into(), Stamp::of(&node.metadata))].into_iter().chain(staged));
         }
         self.write(lines.into_iter().chain([Line::End]))?;
         self.shelf.note_sizes(self.room.own);

@@ -57,11 +57,8 @@ impl Selection {
     ) -> Self {
         let refuse =
             |why: &'static str| Self::Refused { reason: Reason::new("credential", why), challenge: false };
-        let holds = |value: &HeaderValue, own: &Credential| {
-            memmem::find(value.as_bytes(), own.placeholder.as_bytes()).is_some()
-        };
         let sent: Vec<_> = KEY_HEADERS.iter().flat_map(|name| headers.get_all(*name)).collect();
-        let is_foreign = sent.iter().any(|value| !routes.iter().any(|own| holds(value, own)));
+        let is_foreign = sent.iter().any(|value| !routes.iter().any(|own| own.is_in(value)));
         routes.retain(
             |own| !matches!(&own.route.source, Source::Login { store, .. } if !store.tokens().exists()),
         );
@@ -69,7 +66,7 @@ impl Selection {
             let path = percent_decode_str(request.path).decode_utf8_lossy().to_ascii_lowercase();
             matches!(&own.route.source, Source::Login { login, .. } if login.never.iter().any(|part| path.contains(part)))
         };
-        match routes.iter().find(|own| sent.iter().any(|value| holds(value, own))) {
+        match routes.iter().find(|own| sent.iter().any(|value| own.is_in(value))) {
             _ if routes.is_empty() || !request.intercepted => Self::None,
             _ if is_foreign => refuse(
                 "This host is reached only with your own key or login. For another, add an `[egress]` route.",
@@ -108,6 +105,10 @@ fn is_git(request: &HttpRequest) -> bool {
 }
 
 impl Credential {
+    fn is_in(&self, value: &HeaderValue) -> bool {
+        memmem::find(value.as_bytes(), self.placeholder.as_bytes()).is_some()
+    }
+
     pub(super) fn select(self: &Arc<Self>, request: &HttpRequest, headers: &HeaderMap) -> Selection {
         let (route, placeholder) = (&self.route, self.placeholder.as_bytes());
         let refuse =
@@ -122,7 +123,7 @@ impl Credential {
             Placement::Header { name, .. } => {
                 headers.get_all(name).iter().any(|value| holds(value.as_bytes()))
             }
-            Placement::Basic => false,
+            Placement::Basic | Placement::AsSent => false,
             Placement::Query(name) => {
                 let value = |pair: &str| percent_decode_str(pair).collect::<Vec<_>>();
                 request.query.split('&').any(|pair| is_parameter(pair, name) && holds(&value(pair)))
@@ -212,6 +213,13 @@ impl Prepared<'_> {
                 pairs.insert(place, &own);
                 head.uri = with_query(&head.uri, pairs.into_iter()).ok_or(SecretError::Unsendable)?;
                 return Ok(());
+            }
+            (Placement::AsSent, None) => {
+                let carrier =
+                    |name: &&str| head.headers.get_all(*name).iter().any(|value| credential.is_in(value));
+                let name = KEY_HEADERS.into_iter().find(carrier).unwrap_or(KEY_HEADERS[0]);
+                let prefix = if name == AUTHORIZATION { "Bearer " } else { "" };
+                (HeaderName::from_static(name), [prefix.as_bytes(), secret].concat())
             }
             (Placement::Signature, None) => {
                 let signed = self.signing.as_ref().zip(self.value.aws.as_ref()).and_then(

@@ -198,19 +198,15 @@ impl Credentials {
 
     /// Settings that make git answer a server's request for a password with the placeholder.
     pub fn git_settings(&self) -> impl Iterator<Item = (String, String)> {
-        self.usable().filter(|own| own.takes_passwords() && own.route.preset.is_none()).flat_map(
-            |credential| {
-                // A placeholder holds no character that a shell would read.
-                let helper = format!(
-                    "!f() {{ echo username={GIT_USER}; echo password={}; }}; f",
-                    credential.placeholder
-                );
-                credential
-                    .route
-                    .prefixes()
-                    .map(move |place| (format!("credential.https://{place}.helper"), helper.clone()))
-            },
-        )
+        self.usable().filter(|own| own.takes_passwords()).flat_map(|credential| {
+            // A placeholder holds no character that a shell would read.
+            let helper =
+                format!("!f() {{ echo username={GIT_USER}; echo password={}; }}; f", credential.placeholder);
+            credential
+                .route
+                .prefixes()
+                .map(move |place| (format!("credential.https://{place}.helper"), helper.clone()))
+        })
     }
 
     /// Whether the caller's variable of this name holds a secret.
@@ -237,9 +233,7 @@ impl Credentials {
             self.usable().filter(|own| own.route.covers(request.host, request.port, request.path)).peekable();
         match routed.peek() {
             None => Selection::None,
-            Some(first) if first.route.preset.is_none() || first.route.always => {
-                first.select(request, headers)
-            }
+            Some(first) if first.route.placement != Placement::AsSent => first.select(request, headers),
             Some(_) => Selection::among_presets(routed.collect(), request, headers),
         }
     }
