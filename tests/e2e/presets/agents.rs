@@ -66,7 +66,7 @@ fn claude_code_has_the_users_instructions_and_settings_and_not_their_key() {
 }
 
 #[test]
-fn codex_runs_a_command_with_its_own_sandbox_off_or_working() {
+fn codex_runs_a_command_with_its_own_sandbox_off() {
     let calls = [(None, "exec_command", json!({"cmd": "echo made > made; cat made"}))];
     let (project, model, _proxy) =
         facing(
@@ -78,14 +78,12 @@ fn codex_runs_a_command_with_its_own_sandbox_off_or_working() {
         "~/.codex/config.toml",
         "model = 'chosen'\n[mcp_servers.a]\ncommand = 'a'\nenv.TOKEN = 'hunter2'\n",
     );
-    for (flag, mode) in [("", "danger-full-access"), ("--sandbox workspace-write", "workspace-write")] {
+    for flag in ["", "--sandbox workspace-write"] {
         let ran = project.outside(&format!(
             "rm -f made; box run -- codex exec --skip-git-repo-check {flag} Go && cat made"
         ));
-        ["Codex's own sandbox is off", &format!("sandbox: {mode}")]
-            .iter()
-            .for_each(|part| assert_has(&ran.stderr, part));
-        assert_has(&ran.succeeds(), "All done.\nmade\n");
+        assert_has(&ran.stderr, "Codex's own sandbox is off");
+        assert_eq!(ran.stdout, "All done.\nmade\n", "{:?}", outputs(&model.seen().pop().unwrap()));
     }
     let last = model.seen().into_iter().max_by_key(|own| outputs(own).len()).unwrap();
     assert_has(&outputs(&last)[0], "made");

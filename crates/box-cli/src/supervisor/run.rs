@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use box_core::EventLog;
@@ -51,7 +52,7 @@ impl Run<'_> {
         leftovers: &mut Option<Sandbox>,
     ) -> Result<Event, Error> {
         let agent = &self.config.agent;
-        let words: Vec<OsString> = match &start.job {
+        let mut words: Vec<OsString> = match &start.job {
             Job::Agent(args) => {
                 // With no command at all, a preset's own program is meant.
                 let lacks_one = agent.command.is_empty()
@@ -76,6 +77,15 @@ impl Run<'_> {
                 return self.start_table(starting, task, start, streams, client);
             }
         };
+        let program = words.first().map(PathBuf::from).unwrap_or_default();
+        if let Some(harness) = self.config.harnesses.iter().find(|own| program.ends_with(own.program)) {
+            for word in words.iter_mut().skip(1) {
+                word.to_str()
+                    .and_then(|own| harness.words.get(own))
+                    .into_iter()
+                    .for_each(|other| *word = other.into());
+            }
+        }
         let aliases = tables::aliases(self.config);
         let task = Task {
             role: Role::Agent,

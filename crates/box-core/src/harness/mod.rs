@@ -30,6 +30,8 @@ pub struct Harness {
     pub program: &'static str,
     /// What has become of its own sandbox.
     pub notice: Option<String>,
+    /// Arguments of its program that are replaced.
+    pub words: BTreeMap<String, String>,
     pub(crate) hosts: Vec<String>,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) env_pass: Vec<String>,

@@ -34,8 +34,8 @@ pub struct Changes {
     cut_off: Option<i64>,
     /// Where each file was when the run ended.
     places: OnceCell<HashMap<Identity, PathBuf>>,
-    /// For what a later undo has left at a path: the earlier state that it is a copy of.
-    copies: OnceCell<HashMap<(PathBuf, State), State>>,
+    /// The journal after it, which is read only if a path is not as this run has left it.
+    next: OnceCell<Option<Box<Self>>>,
 }
 
 pub(super) struct Entry {
@@ -112,7 +112,7 @@ impl Changes {
             staged: HashMap::new(),
             cut_off: Some(Stamp::of(&file.metadata()?).changed),
             places: OnceCell::new(),
-            copies: OnceCell::new(),
+            next: OnceCell::new(),
         };
         let (mut reader, mut text) = (BufReader::new(file), Vec::new());
         // The change that an unfinished line is about was never made.
@@ -234,30 +234,19 @@ impl Changes {
         })
     }
 
-    /// A state of a path, and then each that an undo has made it a copy of.
-    fn originals(&self, path: &Path, state: Option<Stamp>) -> impl Iterator<Item = Option<Stamp>> {
-        let load = || {
-            let open = |run: &str| Self::open(&self.store, run).ok();
-            let later =
-                self.store.runs().into_iter().filter(|run| *run > self.run).filter_map(|run| open(&run));
-            let mut copies = HashMap::new();
-            for (undone, undo) in later.filter_map(|undo| Some((open(undo.undoes.as_ref()?)?, undo))) {
-                for (path, entry) in undo.entries.into_iter().filter(|(_, own)| own.before != own.after) {
-                    let original = undone.entries.get(&path).map(|own| own.before);
-                    copies.extend(original.map(|original| ((path, entry.after), original)));
-                }
-            }
-            copies
-        };
-        let mut next = None;
-        let step = move || {
-            next = Some(match next {
-                None => state,
-                Some(copy) => *self.copies.get_or_init(load).get(&(path.to_owned(), copy))?,
-            });
-            next
-        };
-        std::iter::from_fn(step).take(super::store::MAX_RUNS)
+    /// The state that a path has now, and then each state before a later run or undo that it is the same as.
+    fn originals(&self, path: &Path, now: State) -> impl Iterator<Item = State> {
+        let later = std::iter::once_with(|| std::iter::successors(self.next(), |own| own.next())).flatten();
+        let same = later
+            .filter_map(move |own| own.entries.get(path).filter(|entry| own.compare(path, entry).is_none()));
+        [now].into_iter().chain(same.map(|entry| entry.before))
+    }
+
+    fn next(&self) -> Option<&Self> {
+        let mut later = std::iter::once_with(|| self.store.runs()).flatten().filter(|run| *run > self.run);
+        self.next
+            .get_or_init(|| later.find_map(|run| Self::open(&self.store, &run).ok().map(Box::new)))
+            .as_deref()
     }
 }
 
@@ -279,12 +268,9 @@ impl Change<'_> {
 
     /// Whether it is no longer as the run left it.
     pub fn is_later(&self) -> bool {
-        let as_left = |now: Option<Stamp>| match (now, self.entry.after, self.all.cut_off) {
-            (_, _, Some(time)) => {
-                now.is_none_or(|now| now.is_directory() || now.changed <= time + LAST_BREATH)
-            }
-            (Some(now), Some(after), _) if now.is_directory() => now.mode == after.mode,
-            (_, after, _) => now == after,
+        let as_left = |now: State| match self.all.cut_off {
+            Some(time) => now.is_none_or(|now| now.is_directory() || now.changed <= time + LAST_BREATH),
+            None => now.map(Stamp::version) == self.entry.after.map(Stamp::version),
         };
         let is_refreshed =
             |left: &String| look(self.path).and_then(|file| staged(self.path, &file)).as_ref() == Some(left);

@@ -64,20 +64,28 @@ pub(super) struct Stamp {
     pub size: u64,
     pub links: u64,
     pub identity: Identity,
-    /// In nanoseconds.
+    /// These two are in nanoseconds.
+    pub modified: i64,
     pub changed: i64,
 }
 
 impl Stamp {
     pub fn of(file: &Metadata) -> Self {
+        let time = |seconds: i64, rest| seconds.saturating_mul(1_000_000_000).saturating_add(rest);
         let born = file.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
         Self {
             mode: file.mode(),
             size: file.size(),
             links: file.nlink(),
             identity: (file.dev(), file.ino(), born.unwrap_or_default().as_nanos() as u64),
-            changed: file.ctime().saturating_mul(1_000_000_000).saturating_add(file.ctime_nsec()),
+            modified: time(file.mtime(), file.mtime_nsec()),
+            changed: time(file.ctime(), file.ctime_nsec()),
         }
+    }
+
+    /// What an edit would change, and not what gaining or losing another name or an entry does.
+    pub fn version(self) -> impl PartialEq {
+        (self.mode, (!self.is_directory()).then_some((self.size, self.identity, self.modified)))
     }
 
     pub fn kind(&self) -> u32 {

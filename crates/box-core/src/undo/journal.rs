@@ -1,8 +1,9 @@
 //! Notes one run's changes, each before it is made.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
@@ -36,6 +37,9 @@ struct Open {
     /// With each file as it was first seen, which holds for its other names too.
     files: HashMap<Identity, (Content, Keeping, Stamp)>,
     contents: usize,
+    /// The inodes that have been changed through a name that has gone, and have another.
+    strays: HashSet<u64>,
+    tops: HashSet<PathBuf>,
     /// Whether a path has been passed over for the limit, among those worth keeping and among the rest.
     overflowed: [bool; 2],
     has_losses: bool,
@@ -65,6 +69,8 @@ impl Journal {
                 noted: HashMap::new(),
                 files: HashMap::new(),
                 contents: 0,
+                strays: HashSet::new(),
+                tops: HashSet::new(),
                 overflowed: [false; 2],
                 has_losses: false,
                 failure: None,
@@ -132,6 +138,9 @@ impl Open {
         if self.noted.contains_key(path) {
             return Ok(true);
         }
+        if !self.tops.contains(top) {
+            self.tops.insert(top.into());
+        }
         let spare = self.spare.holding(path, top, |file| {
             let kept = self.noted.get(file).copied().flatten();
             kept.and_then(|own| crate::git::read(&self.shelf.content(own))).or_else(|| crate::git::read(file))
@@ -146,8 +155,8 @@ impl Open {
         };
         let stamp = node.as_ref().map(|node| Stamp::of(&node.metadata));
         let (content, first) =
-            stamp.filter(Stamp::is_file).map(|stamp| self.content_of(stamp, spare.is_some())).unzip();
-        let stamp = first.or(stamp);
+            stamp.filter(|own| !own.is_directory()).map(|own| self.content_of(own, spare.is_some())).unzip();
+        let (stamp, content) = (first.or(stamp), content.filter(|_| first.is_some_and(|own| own.is_file())));
         let target = node.and_then(|node| node.target()).map(Into::into);
         self.write([Line::Before(Before { path: path.to_owned().into(), stamp, target, content, spare })])?;
         self.noted.insert(path.into(), content);
@@ -174,10 +183,18 @@ impl Open {
     /// A file that is `leaving` is kept itself where that can be done, which costs no copy.
     fn save(&mut self, file: &Node, leaving: bool) -> io::Result<bool> {
         let stamp = Stamp::of(&file.metadata);
-        let Some(&(content, keeping, first)) = self.files.get(&stamp.identity).filter(|_| stamp.is_file())
-        else {
-            return Ok(true);
+        let Some(&(content, keeping, first)) = self.files.get(&stamp.identity) else { return Ok(true) };
+        let is_altered = if leaving {
+            keeping == Keeping::Copied || stamp.mode != first.mode
+        } else {
+            keeping == Keeping::Linked
         };
+        if is_altered && first.links > 1 && stamp.links > 1 {
+            self.strays.insert(stamp.identity.1);
+        }
+        if !stamp.is_file() {
+            return Ok(true);
+        }
         let has_room = match keeping {
             Keeping::Linked if !leaving => std::fs::remove_file(self.shelf.content(content)).is_ok(),
             Keeping::InPlace => {
@@ -196,7 +213,34 @@ impl Open {
         Ok(keeping != Keeping::GivenUp)
     }
 
+    /// Only a search can find a file's other names, and few runs need one.
+    fn note_strays(&mut self) -> io::Result<()> {
+        // A descriptor can change the mode of a file that the store has.
+        for &(content, _, first) in
+            self.files.values().filter(|(_, keeping, first)| *keeping == Keeping::Linked && first.links > 1)
+        {
+            let is_altered = self.shelf.content(content).metadata().is_ok_and(|now| now.mode() != first.mode);
+            self.strays.extend(is_altered.then_some(first.identity.1));
+        }
+        for top in
+            std::mem::take(&mut self.tops).into_iter().filter(|_| self.undoes.is_none()).collect::<Vec<_>>()
+        {
+            let mut directories = Vec::from_iter((!self.strays.is_empty()).then(|| top.clone()));
+            while let Some(directory) = directories.pop() {
+                for entry in directory.read_dir().into_iter().flatten().flatten() {
+                    if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                        directories.push(entry.path());
+                    } else if self.strays.contains(&entry.ino()) {
+                        self.note(&entry.path(), &top)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn end(&mut self) -> io::Result<()> {
+        self.note_strays()?;
         let (paths, mut lines) = (std::mem::take(&mut self.noted), Vec::new());
         for path in paths.into_keys() {
             let Ok(Some(mut node)) = Node::at(&path) else { continue };

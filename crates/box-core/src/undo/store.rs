@@ -9,7 +9,7 @@ use super::format::Content;
 use crate::place::{Node, Place};
 
 /// Older runs than these are forgotten.
-pub(super) const MAX_RUNS: usize = 50;
+const MAX_RUNS: usize = 50;
 /// A file takes at least this much.
 pub(super) const BLOCK: u64 = 4096;
 
