@@ -157,7 +157,7 @@ fn a_refresh_of_gits_index_is_no_change_and_staging_is_one() {
     project.run(&["undo"]).succeeds();
     assert_eq!(project.outside("git status -s; git rev-list --count HEAD; cat a").succeeds(), "1\nold\n");
     project.outside("touch c; git add c").succeeds();
-    project.run(&["undo"]).fails(".git/index: it has changed since").exits(1);
+    project.run(&["undo"]).fails(".git: it has changed since").exits(1);
 }
 
 #[test]
@@ -244,4 +244,48 @@ fn a_move_copies_nothing_and_state_on_another_file_system_works() {
     assert_eq!(project.outside("find $XDG_STATE_HOME -size +1M").succeeds(), "");
     project.run(&["undo"]).succeeds();
     assert_is(&project, &before);
+}
+
+#[test]
+fn a_repository_that_has_moved_on_is_never_broken() {
+    let project = prepared(
+        "git init -q; git config user.name t; git config user.email t@example.com; echo old > a; git add a; git commit -qm first",
+    );
+    project.dev("echo new | tee a > b; git add -A").succeeds();
+    project.outside("git commit -qm mine").succeeds();
+    project.run(&["undo"]).fails("left as they are:\n  .git: it has changed since the run\nbox").exits(1);
+    let check = "git fsck --no-dangling && git show HEAD:b && cat a";
+    assert_eq!(project.outside(check).succeeds(), "new\nold\n");
+    project.run(&["undo", "--force"]).succeeds();
+    assert_eq!(project.outside(check).succeeds(), "new\nold\n");
+}
+
+#[test]
+fn a_file_that_was_moved_and_then_edited_is_neither_lost_nor_taken_for_its_earlier_self() {
+    let project = prepared("echo precious > n");
+    project.dev("mv n m").succeeds();
+    project.write("m", "PRECIOUS\n");
+    for flags in [&["undo"][..], &["undo", "--force"]] {
+        project.run(flags).fails("n: its content was not kept").exits(1);
+        assert_eq!(project.outside("ls; cat m").succeeds(), "m\nPRECIOUS\n");
+    }
+}
+
+#[test]
+fn a_run_that_leaves_things_as_they_were_is_passed_over_and_a_partial_undo_is_reversed() {
+    let project = prepared("mkdir sub; echo old | tee a b > c");
+    project.dev("echo agent | tee a > b").succeeds();
+    project.dev("touch c notes; rm notes").succeeds();
+    project.outside("echo user | tee b c > notes").succeeds();
+    assert_has(
+        &project.outside("cd sub; box undo").stderr,
+        &format!("One in {} has", project.path.display()),
+    );
+    let all = || project.outside("cat a b c notes").succeeds().replace('\n', " ");
+    project.run(&["undo"]).exits(1);
+    assert_eq!(all(), "old user user user ");
+    project.run(&["undo"]).succeeds();
+    assert_eq!(all(), "agent user user user ");
+    project.run(&["undo", "--force"]).succeeds();
+    assert_eq!(all(), "old old user user ");
 }

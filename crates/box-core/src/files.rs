@@ -61,7 +61,8 @@ impl FileRules {
     ) -> Self {
         let (view, grants) = View::new(config, role, process, policy, program);
         let found = grants[process.grants.len()..].iter().filter(|_| config.dev.is_some());
-        let settings = found.flat_map(|grant| toolchains::SETTINGS.map(|name| grant.path.real.join(name)));
+        let settings =
+            found.clone().flat_map(|grant| toolchains::SETTINGS.map(|name| grant.path.real.join(name)));
         let settings = settings.filter(|file| file.exists()).map(PathPattern::exactly);
         let deny: Vec<_> =
             process.deny.iter().cloned().chain(visible_secrets(config, &view)).chain(settings).collect();
@@ -70,7 +71,13 @@ impl FileRules {
         let secrets = (config.dev.is_some() && view.mounts.iter().any(overlaps)).then(|| {
             let granted =
                 grants.iter().map(|grant| (grant.path.real.clone(), grant.right == Right::Write)).collect();
-            UserSecrets::new(&config.workspace, &config.private(), granted).into()
+            UserSecrets::new(
+                &config.workspace,
+                found.map(|own| own.path.real.clone()).collect(),
+                &config.private(),
+                granted,
+            )
+            .into()
         });
         let varies = |operation: FileOperation| {
             let covered = |path: &Path| {

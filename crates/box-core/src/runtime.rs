@@ -31,7 +31,9 @@ pub(crate) fn needs(
     let places = program.links.iter().map(|link| &link.path).chain([&program.real]);
     let mut prefixes = places.filter_map(|place| place.parent().filter(|bin| bin.ends_with("bin"))?.parent());
     if let Some(environment) = prefixes.find(|prefix| prefix.join("pyvenv.cfg").is_file()).and_then(trace) {
-        needed.extend(trace(&environment.real.join("bin/python")).into_iter().chain([environment]));
+        // By its parts, since it may have been made in a project's own directory.
+        let parts = ["bin", "bin/python", "etc", "include", "lib", "lib64", "pyvenv.cfg", "share"];
+        needed.extend(parts.iter().filter_map(|part| trace(&environment.real.join(part))));
     }
     let libraries = needed.iter().chain([program]).filter_map(|own| trace(&library(&own.real)?));
     needed.extend(libraries.collect::<Vec<_>>());

@@ -35,6 +35,8 @@ fn they_are_asked_about_by_every_route_and_others_are_not() {
         .dev("git update-index --add --cacheinfo 100644,$(git hash-object -w ca.pem),.env; cat .env")
         .fails(RULE);
     let _ = project.dev("rm tls.pem; echo x > tls.pem").fails(RULE);
+    project.outside("echo A=real > local.cfg; ln -s local.cfg .env.local").succeeds();
+    let _ = project.dev("cat .env.local").fails(RULE);
     for file in others.into_iter().chain(["ca.pem"]) {
         project.dev(&format!("cat {file}; echo x >> {file}; cat {file}")).succeeds();
         project.dev(&format!("cat {file}")).succeeds();

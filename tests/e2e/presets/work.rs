@@ -58,6 +58,29 @@ fn git_works_with_the_users_identity_and_none_of_their_credentials() {
 }
 
 #[test]
+fn git_keeps_its_filters_or_stops_and_a_worktree_that_only_the_box_has_is_told_of() {
+    let project = Project::empty();
+    let filters = "[filter \"lfs\"]\nclean = git-lfs clean -- %f\n[filter \"own\"]\nclean = crypt hunter2\nrequired = true\n";
+    project.write("~/.gitconfig", format!("{IDENTITY}{filters}"));
+    project.script("~/bin/git-lfs", "#!/bin/sh\necho pointer");
+    project.write(".gitattributes", "large filter=lfs\nprivate filter=own\n");
+    let path = project.at("~/bin");
+    let project = project.with_path(path.to_str().unwrap());
+    assert_eq!(
+        work(
+            &project,
+            "git init -q; echo x | tee large > private; git add large; git commit -qm a; git show :large"
+        ),
+        "pointer\n"
+    );
+    let _ = project.dev("git add private").fails("clean filter 'own' failed");
+    assert_has(
+        &project.run(&["run", "--", "git", "worktree", "add", "../beside"]).stderr,
+        "beside is outside the workspace",
+    );
+}
+
+#[test]
 fn a_linked_worktree_reaches_its_repository_and_a_forged_one_does_not() {
     let project = Project::empty();
     project.write("~/.gitconfig", IDENTITY);
@@ -169,9 +192,11 @@ fn toolchains_are_read_only_and_what_is_beside_them_is_not_visible() {
         ".cargo/config.toml",
         ".nvm/versions/node/v22/etc/npmrc",
         "scripts/notes",
+        "scripts/bin/.env",
         "private",
     ];
     hidden.iter().for_each(|file| project.write(&format!("~/{file}"), "secret"));
+    project.write("~/scripts/pyvenv.cfg", "");
     let links = "cd; mkdir -p scripts/bin profile; ln -s 21 jdk/current; ln -s ~/store/tool/bin/linked ~/private profile; ln -s profile .nix-profile";
     project.outside(links).succeeds();
     let path = ".cargo/bin .nvm/versions/node/v22/bin .pyenv/shims sdk/go1/bin jdk/current/bin .nix-profile scripts/bin project/bin";

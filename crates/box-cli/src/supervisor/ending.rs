@@ -55,11 +55,12 @@ impl Run<'_> {
         if !(ending.has_changes && (summary || ending.has_losses)) {
             return Ok(Vec::new());
         }
-        let tally = Tally::new(
-            &Changes::open(&self.supervisor.undo_store(), self.records.run())?,
-            &[],
-            &self.caller.cwd,
-        );
+        let changes = Changes::open(&self.supervisor.undo_store(), self.records.run())?;
+        let tally = Tally::new(&changes, &[], &self.caller.cwd);
+        let unseen = tally.worktrees.iter().filter(|tree| !self.config.agent.is_granted(tree)).map(|tree| {
+            let tree = printable(&tree.to_string_lossy()).into_owned();
+            format!("the worktree {tree} is outside the workspace, so only the box has its files. Its commits are in your repository")
+        });
         let changed =
             (summary && !tally.is_empty()).then(|| format!("{tally}. See `box diff` and `box undo`"));
         let lost = tally.lost.iter().zip(["", " in ignored directories"]).filter_map(|(paths, place)| {
@@ -68,7 +69,7 @@ impl Run<'_> {
                 "undo could not keep {number}{place}, such as {first}. Its limit is `undo.max_size`"
             ))
         });
-        Ok(changed.into_iter().chain(lost).collect())
+        Ok(changed.into_iter().chain(lost).chain(unseen).collect())
     }
 
     fn denials(&self) -> Result<Vec<String>, Error> {

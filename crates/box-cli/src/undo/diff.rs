@@ -25,7 +25,7 @@ impl Invocation {
         if options.runs {
             return self.list_runs(options.format.json).map(|()| 0);
         }
-        let Some((changes, paths)) = self.changes(&options.selection)? else { return Ok(0) };
+        let Some((changes, paths)) = self.changes(&options.selection, false)? else { return Ok(0) };
         let (cwd, mut bulks) = (&self.caller.cwd, BTreeMap::<_, usize>::new());
         let coloured = std::io::stdout().is_terminal() && self.caller.var("NO_COLOR").is_none();
         if !options.format.json {

@@ -39,10 +39,21 @@ impl Invocation {
         Ok(Store::new(&self.box_dir()?.private()))
     }
 
+    /// The nearest directory above this one whose own box has changes.
+    fn box_above(&self) -> Option<PathBuf> {
+        let has_changes = |cwd: &&Path| {
+            let mut above = Self { caller: self.caller.clone(), named: None, name: self.name.clone() };
+            above.caller.cwd = cwd.into();
+            above.store().is_ok_and(|store| !store.runs().is_empty())
+        };
+        self.caller.cwd.ancestors().skip(1).find(has_changes).map(Into::into)
+    }
+
     /// `None`, with a message, if nothing differs.
     fn changes(
         &self,
         Selection { run, paths }: &Selection,
+        force: bool,
     ) -> Result<Option<(Changes, Vec<PathBuf>)>, Error> {
         let (store, home) = (self.store()?, self.caller.home()?.real);
         // The run may have put a link anywhere on the way, so a path means itself as well as what it leads to.
@@ -55,7 +66,7 @@ impl Invocation {
         let paths: Vec<_> = paths.iter().flat_map(meanings).collect();
         let changes = match run {
             Some(run) => Some(Changes::open(&store, run)?),
-            None => Changes::latest(&store, &paths)?,
+            None => Changes::latest(&store, &paths, force)?,
         };
         if let Some(changes) = &changes {
             list(
@@ -65,7 +76,12 @@ impl Invocation {
         }
         let changes = changes.filter(|changes| changes.among(&paths).next().is_some());
         if changes.is_none() {
-            say(format_args!("no run has changed {}", if paths.is_empty() { "anything" } else { "that" }));
+            let what = if paths.is_empty() { "anything" } else { "that" };
+            let hint = self
+                .box_above()
+                .map(|place| format!(". One in {} has", shown(&place, Path::new(""))))
+                .unwrap_or_default();
+            say(format_args!("no run in this directory has changed {what}{hint}"));
         }
         Ok(changes.map(|changes| (changes, paths)))
     }
@@ -73,7 +89,7 @@ impl Invocation {
     pub fn undo(&self, selection: &Selection, force: bool, yes: bool) -> Result<u8, Error> {
         let (store, cwd) = (self.store()?, &self.caller.cwd);
         store.await_rest()?;
-        let Some((changes, paths)) = self.changes(selection)? else { return Ok(0) };
+        let Some((changes, paths)) = self.changes(selection, force)? else { return Ok(0) };
         let whose = format!("the {} {}", if changes.undoes.is_some() { "undo" } else { "run" }, changes.run);
         if !yes
             && std::io::stdin().is_terminal()
@@ -95,11 +111,12 @@ impl Invocation {
         if left.iter().any(|(_, why)| matches!(why, Left::Later)) {
             say(format_args!("`box undo --force` also puts back what has changed since"));
         }
-        say(format_args!(
-            "{} put back as before {whose}. `box undo --run {}` reverses that",
-            count(done.count, "file"),
-            done.run
-        ));
+        let back = if done.is_reversible {
+            format!(". `box undo --run {}` reverses that", done.run)
+        } else {
+            String::new()
+        };
+        say(format_args!("{} put back as before {whose}{back}", count(done.count, "file")));
         store.forget_old_runs();
         Ok((!left.is_empty()).into())
     }

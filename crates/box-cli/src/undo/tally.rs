@@ -17,6 +17,8 @@ pub struct Tally {
     bulk: BTreeSet<String>,
     /// What cannot be put back, apart from what is in ignored directories, and then that.
     pub lost: [Vec<String>; 2],
+    /// Where the worktrees are that have been added to a repository.
+    pub worktrees: Vec<PathBuf>,
 }
 
 impl Tally {
@@ -28,6 +30,12 @@ impl Tally {
             if !change.is_kept() {
                 let is_spare = bulk.as_ref().is_some_and(|own| !own.ends_with(".git"));
                 tally.lost[usize::from(is_spare)].push(shown(change.path, base));
+            }
+            if change.kind == Kind::Added && bulk.is_some() && change.path.ends_with("gitdir") {
+                let [_, now] = change.sides(4096);
+                let pointer =
+                    PathBuf::from(String::from_utf8_lossy(&now.content.unwrap_or_default()).trim_end());
+                tally.worktrees.extend(pointer.parent().filter(|own| own.is_absolute()).map(Into::into));
             }
             if let Some(bulk) = bulk {
                 tally.bulk.insert(shown(&bulk, base) + "/");

@@ -13,7 +13,7 @@ use crate::source::Mistake;
 /// Where a sandbox finds the user's git identity.
 pub(crate) const GIT_CONFIG: &str = "/etc/gitconfig";
 
-const PNPM_STORE: &str = ".local/share/pnpm/store";
+const PNPM_STORE: &str = ".cache/pnpm/store";
 
 /// Where the `dev` preset looks, which it does only when a sandbox starts.
 #[derive(Debug)]

@@ -3,13 +3,22 @@
 use std::path::{Path, PathBuf};
 
 use crate::SourceFile;
-use crate::config::Caller;
+use crate::config::{Caller, GIT_CONFIG};
 use crate::git::config::{is_harmless_key, lines};
 use crate::paths::expand;
 
 const MAX_DEPTH: usize = 10;
 /// They are of use only with the user's SSH agent.
 const SIGNING: [&str; 3] = ["commit.gpgsign", "gpg.format", "tag.gpgsign"];
+
+/// As `git lfs install` sets them. Without them, large files would be committed whole.
+const LFS: [&str; 5] = [
+    "git-lfs clean -- %f",
+    "git-lfs filter-process",
+    "git-lfs filter-process --skip",
+    "git-lfs smudge -- %f",
+    "git-lfs smudge --skip -- %f",
+];
 
 /// The user's files of configuration, in the order that git reads them.
 pub(crate) fn files(caller: &Caller, home: &Path) -> Vec<PathBuf> {
@@ -35,7 +44,7 @@ impl Identity<'_> {
     /// The sandbox's system-wide configuration, and the patterns that it names as `ignores`.
     pub fn compose(&self, files: &[PathBuf], signs: bool, ignores: &str) -> [String; 2] {
         let mut entries = Vec::new();
-        files.iter().for_each(|file| self.read(file, 0, &mut entries));
+        [GIT_CONFIG.into()].iter().chain(files).for_each(|file| self.read(file, 0, &mut entries));
         let last = |key: &str| entries.iter().rfind(|(own, _)| own == key).map(|(_, value)| value.as_str());
         let path = |key| last(key).map(|written| expand(written, self.workspace, self.home));
         let signs = signs && last("gpg.format") == Some("ssh");
@@ -53,11 +62,14 @@ impl Identity<'_> {
         let key = signs.then(|| literal.map(String::from).or_else(public_key)).flatten();
 
         let kept = entries.iter().filter(|(name, _)| {
-            !name.contains('*') && (is_harmless_key(name) || (key.is_some() && SIGNING.contains(&&**name)))
+            !name.contains('*')
+                && (is_harmless_key(name)
+                    || name.starts_with("filter ")
+                    || (key.is_some() && SIGNING.contains(&&**name)))
         });
         let own = key.iter().map(|key| ("user.signingkey", &**key)).chain([("core.excludesfile", ignores)]);
         let entry = |(name, value): (&str, &str)| {
-            let (section, name) = name.split_once('.').unwrap_or_default();
+            let (section, name) = name.rsplit_once('.').unwrap_or_default();
             format!(
                 "[{section}]\n\t{name} = \"{}\"\n",
                 value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', " ")
@@ -80,6 +92,13 @@ impl Identity<'_> {
                         || (key == "includeif.*.path" && self.holds(line.subsection(), directory)) =>
                 {
                     self.read(&expand(path, directory, self.home), depth + 1, entries)
+                }
+                // With another filter that is required, git stops where it would have been run.
+                Some((key, value))
+                    if key == "filter.*.required"
+                        || (key.starts_with("filter.") && LFS.contains(&&*value)) =>
+                {
+                    entries.push((key.replace(".*", &format!(" \"{}\"", line.subsection())), value))
                 }
                 entry => entries.extend(entry),
             }

@@ -19,13 +19,20 @@ use crate::text::sha256_hex;
 use crate::{FileOperation, Reason, git};
 
 pub(crate) const RULE: &str = "dev.secrets";
-const KEYS: [&str; 6] = ["id_dsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk", "id_rsa"];
-const KEY_ENDINGS: [&str; 8] = ["jks", "key", "keystore", "p12", "p8", "pem", "pfx", "ppk"];
-const TEMPLATES: [&str; 9] =
-    ["default", "defaults", "dist", "example", "sample", "schema", "template", "tmpl", "tpl"];
+const STARTS: [&str; 7] = [".env-", ".env.", ".env_", "id_dsa", "id_ecdsa", "id_ed25519", "id_rsa"];
+const ENDINGS: [&str; 10] = ["env", "envrc", "jks", "key", "keystore", "p12", "p8", "pem", "pfx", "ppk"];
+/// Anywhere in a name, and at its end.
+const TEMPLATES: [&[&str]; 2] =
+    [&["example", "sample", "template"], &["default", "defaults", "dist", "pub", "schema", "tmpl", "tpl"]];
+/// How deep in a toolchain a file can be the user's, and not one of its own tests'.
+const MAX_DEPTH: usize = 2;
 
 pub struct UserSecrets {
     workspace: PathBuf,
+    /// What the presets have made visible.
+    found: Vec<PathBuf>,
+    /// What the workspace's `.env` files are links to.
+    linked: Vec<PathBuf>,
     /// Those that a grant names, which are not asked about, and whether that is for writing.
     granted: Vec<(PathBuf, bool)>,
     made: PathBuf,
@@ -38,24 +45,50 @@ pub struct UserSecrets {
 fn is_secret_name(name: &[u8]) -> bool {
     let is = |word: &[u8], list: &[&str]| list.iter().any(|own| word.eq_ignore_ascii_case(own.as_bytes()));
     let ending = name.iter().rposition(|&byte| byte == b'.').map(|dot| &name[dot + 1..]);
-    let listed = name.starts_with(b".env.")
-        || is(name, &KEYS)
-        || ending.is_some_and(|ending| is(ending, &["env"]) || is(ending, &KEY_ENDINGS));
-    listed && !name.split(|byte| b".-_".contains(byte)).any(|word| is(word, &TEMPLATES))
+    let ends_in = |list| ending.is_some_and(|ending| is(ending, list));
+    let is_template = || {
+        ends_in(TEMPLATES[1])
+            || (!ends_in(&["local"])
+                && name.split(|byte| b".-_".contains(byte)).any(|word| is(word, TEMPLATES[0])))
+    };
+    (STARTS.iter().any(|start| name.starts_with(start.as_bytes()))
+        || ends_in(&ENDINGS)
+        || name == b".dev.vars")
+        && !is_template()
 }
 
 impl UserSecrets {
-    pub(crate) fn new(workspace: &Path, private: &Path, granted: Vec<(PathBuf, bool)>) -> Self {
+    pub(crate) fn new(
+        workspace: &Path,
+        found: Vec<PathBuf>,
+        private: &Path,
+        granted: Vec<(PathBuf, bool)>,
+    ) -> Self {
+        let links =
+            [".env", ".env.local"].iter().map(|name| workspace.join(name)).filter(|own| own.is_symlink());
+        let linked = links.filter_map(|link| link.canonicalize().ok()).collect();
         let (workspace, made) = (workspace.into(), private.join("made"));
-        Self { workspace, granted, made, unfinished: Mutex::default(), removed: Mutex::default() }
+        Self {
+            workspace,
+            found,
+            linked,
+            granted,
+            made,
+            unfinished: Mutex::default(),
+            removed: Mutex::default(),
+        }
     }
 
     /// Whether a file here could be one, going by its path.
     pub fn is_named(&self, path: &Path) -> bool {
-        let Some(inner) = below(path, &self.workspace) else { return false };
-        let mut names = inner.rsplit(|&byte| byte == b'/');
-        names.next().is_some_and(is_secret_name)
-            && !names.any(|name| name == b".git" || is_dependency_directory(name))
+        let directories = |tree: &PathBuf| Some(below(path, tree)?.rsplit(|&byte| byte == b'/').skip(1));
+        let is_own = |name: &[u8]| name != b".git" && !is_dependency_directory(name);
+        let is_placed = || {
+            directories(&self.workspace).is_some_and(|mut names| names.all(is_own))
+                || self.found.iter().filter_map(directories).any(|names| names.count() < MAX_DEPTH)
+        };
+        let name = path.as_os_str().as_bytes().rsplit(|&byte| byte == b'/').next();
+        (name.is_some_and(is_secret_name) && is_placed()) || self.linked.iter().any(|own| own == path)
     }
 
     /// Whether the user's is here, or was until a sandbox removed it.
@@ -124,8 +157,20 @@ mod tests {
 
     #[test]
     fn secrets_are_known_by_name_and_templates_are_not_among_them() {
-        for name in [".env", ".env.local", ".env.production.local", "prod.env", "id_rsa", "tls.KEY", "a.pem"]
-        {
+        for name in [
+            ".env",
+            ".env.local",
+            ".env.production.local",
+            "prod.env",
+            "id_rsa",
+            "tls.KEY",
+            "a.pem",
+            ".env-prod",
+            ".envrc",
+            "id_rsa_work",
+            "default.key",
+            ".env.sample.local",
+        ] {
             assert!(is_secret_name(name.as_bytes()), "{name}");
         }
         for name in

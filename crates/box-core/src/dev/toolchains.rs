@@ -67,7 +67,8 @@ pub(crate) fn find(
         {
             let python = trace(&top.join("bin/python")).filter(is_program);
             found.extend(python.iter().flat_map(|own| runtime::needs(own, search_path, plantable)));
-            found.extend(trace(top).into_iter().chain(python));
+            // That has found the parts of a virtual environment.
+            found.extend(trace(top).filter(|_| !top.join("pyvenv.cfg").exists()).into_iter().chain(python));
             continue;
         }
         let links = bin.read_dir().into_iter().flatten().flatten();

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::Error;
-use super::format::{Before, Content, FORMAT, Identity, Line, Stamp, staged};
+use super::format::{Before, Content, FORMAT, Identity, Line, Stamp};
+use super::repository::{self, staged};
 use super::store::{Shelf, Store};
 use crate::place::Node;
 
@@ -29,7 +30,8 @@ pub struct Changes {
     pub(super) shelf: Shelf,
     pub(super) entries: BTreeMap<PathBuf, Entry>,
     pub(super) saved: HashSet<Content>,
-    staged: HashMap<PathBuf, String>,
+    /// Each git directory's state at the end of the run, and whether it is another now.
+    repositories: HashMap<PathBuf, (String, OnceCell<bool>)>,
     /// When it was last written to, if the run has not noted its end.
     cut_off: Option<i64>,
     /// Where each file was when the run ended.
@@ -43,7 +45,9 @@ pub(super) struct Entry {
     pub target: Option<PathBuf>,
     pub content: Option<Content>,
     spare: Option<usize>,
-    after: Option<Stamp>,
+    pub after: Option<Stamp>,
+    /// Whether the run has left it as it found it.
+    same: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -109,7 +113,7 @@ impl Changes {
             shelf,
             entries: BTreeMap::new(),
             saved: HashSet::new(),
-            staged: HashMap::new(),
+            repositories: HashMap::new(),
             cut_off: Some(Stamp::of(&file.metadata()?).changed),
             places: OnceCell::new(),
             next: OnceCell::new(),
@@ -120,8 +124,14 @@ impl Changes {
             match serde_json::from_slice(&text) {
                 Ok(Line::Start { v: ..=FORMAT, undoes }) => this.undoes = undoes,
                 Ok(Line::Before(Before { path, stamp, target, content, spare })) => {
-                    let entry =
-                        Entry { before: stamp, target: target.map(Into::into), content, spare, after: None };
+                    let entry = Entry {
+                        before: stamp,
+                        target: target.map(Into::into),
+                        content,
+                        spare,
+                        after: None,
+                        same: false,
+                    };
                     this.entries.entry(path.into()).or_insert(entry);
                 }
                 Ok(Line::Saved(content)) => _ = this.saved.insert(content),
@@ -132,7 +142,12 @@ impl Changes {
                         .into_iter()
                         .for_each(|own| own.after = Some(stamp));
                 }
-                Ok(Line::Staged(path, digest)) => _ = this.staged.insert(path.into(), digest),
+                Ok(Line::Repository(path, state)) => {
+                    _ = this.repositories.insert(path.into(), (state, OnceCell::new()))
+                }
+                Ok(Line::Same(path)) => {
+                    this.entries.get_mut(&PathBuf::from(path)).into_iter().for_each(|own| own.same = true)
+                }
                 Ok(Line::End) => this.cut_off = None,
                 Ok(Line::Start { .. }) | Err(_) => return Err(Error::Unreadable(this.shelf.journal())),
             }
@@ -142,16 +157,26 @@ impl Changes {
     }
 
     /// The last run that has changed one of `paths`, or anything if there are none. Once all of that has been put
-    /// back, the last undo.
-    pub fn latest(store: &Store, paths: &[PathBuf]) -> Result<Option<Self>, Error> {
-        let mut last_undo = None;
+    /// back that can be, with `force` or without, the last undo.
+    pub fn latest(store: &Store, paths: &[PathBuf], force: bool) -> Result<Option<Self>, Error> {
+        let mut last_undo = None::<Self>;
         for run in store.runs().iter().rev() {
             let changes = Self::open(store, run)?;
-            let differs = changes.among(paths).any(|change| last_undo.is_none() || change.is_kept());
+            let is_open = |change: &Change, undo: &Self| {
+                change.is_kept()
+                    && if change.is_later() { force } else { !undo.entries.contains_key(change.path) }
+            };
+            let differs = changes
+                .among(paths)
+                .any(|change| last_undo.as_ref().is_none_or(|undo| is_open(&change, undo)));
             match &changes.undoes {
                 Some(_) => last_undo = last_undo.or(differs.then_some(changes)),
                 None if differs => return Ok(Some(changes)),
-                None if last_undo.is_some() => break,
+                None if last_undo.is_some()
+                    && changes.entries.values().any(|own| changes.has_altered(own)) =>
+                {
+                    break;
+                }
                 None => {}
             }
         }
@@ -172,9 +197,27 @@ impl Changes {
         let leads_to =
             |own: &PathBuf| own.starts_with(path) && entry.before.is_some_and(|own| own.is_directory());
         let named = paths.is_empty() || paths.iter().any(|own| path.starts_with(own));
-        (named || paths.iter().any(leads_to))
+        (self.has_altered(entry) && (named || paths.iter().any(leads_to)))
             .then(|| self.compare(path, entry))?
             .filter(|change| named || !change.now.is_some_and(|now| now.is_directory()))
+    }
+
+    /// Whether the run may have left the path other than it found it.
+    fn has_altered(&self, entry: &Entry) -> bool {
+        !entry.same && (self.cut_off.is_some() || entry.before.or(entry.after).is_some())
+    }
+
+    /// Those that were there before the run and are the same now.
+    pub(super) fn as_they_were(&self) -> impl Iterator<Item = &Path> {
+        let lasting =
+            self.entries.iter().filter(|(_, entry)| entry.before.is_some() && entry.after.is_some());
+        lasting.filter(|(path, entry)| self.compare(path, entry).is_none()).map(|(path, _)| &**path)
+    }
+
+    /// Whether refs or an index have changed since the run. `None` if that is not known.
+    pub(super) fn has_moved_on(&self, repository: &Path) -> Option<bool> {
+        let (state, differs) = self.repositories.get(repository)?;
+        Some(*differs.get_or_init(|| *state != repository::state(repository)))
     }
 
     fn compare<'a>(&'a self, path: &'a Path, entry: &'a Entry) -> Option<Change<'a>> {
@@ -227,10 +270,13 @@ impl Changes {
             self.entries.iter().filter_map(place).collect()
         });
         let path = places.get(&identity)?;
-        look(path).filter(|file| {
-            self.originals(path, Some(Stamp::of(&file.metadata)))
-                .flatten()
-                .any(|own| own.identity == identity)
+        look(path).filter(|file| self.is_as_left(path, &self.entries[path], Some(Stamp::of(&file.metadata))))
+    }
+
+    fn is_as_left(&self, path: &Path, entry: &Entry, now: State) -> bool {
+        self.originals(path, now).any(|own| match self.cut_off {
+            Some(time) => own.is_none_or(|own| own.is_directory() || own.changed <= time + LAST_BREATH),
+            None => own.map(Stamp::version) == entry.after.map(Stamp::version),
         })
     }
 
@@ -257,8 +303,8 @@ impl Change<'_> {
 
     /// The repository's or the ignored directory that it is in, whose changes are too many to be of interest.
     pub fn bulk(&self) -> Option<PathBuf> {
-        let repository = self.path.parent()?.iter().position(|name| name == ".git").map(|place| place + 1);
-        Some(self.path.iter().take(self.entry.spare.into_iter().chain(repository).min()?).collect())
+        let ignored = self.entry.spare.map(|depth| self.path.iter().take(depth).collect());
+        ignored.into_iter().chain(repository::around(self.path)).min()
     }
 
     /// Whether it can be put back.
@@ -268,14 +314,10 @@ impl Change<'_> {
 
     /// Whether it is no longer as the run left it.
     pub fn is_later(&self) -> bool {
-        let as_left = |now: State| match self.all.cut_off {
-            Some(time) => now.is_none_or(|now| now.is_directory() || now.changed <= time + LAST_BREATH),
-            None => now.map(Stamp::version) == self.entry.after.map(Stamp::version),
-        };
-        let is_refreshed =
-            |left: &String| look(self.path).and_then(|file| staged(self.path, &file)).as_ref() == Some(left);
-        !self.all.originals(self.path, self.now).any(as_left)
-            && !self.all.staged.get(self.path).is_some_and(is_refreshed)
+        match repository::around(self.path).and_then(|own| self.all.has_moved_on(&own)) {
+            Some(moved_on) if moved_on || self.path.ends_with("index") => moved_on,
+            _ => !self.all.is_as_left(self.path, self.entry, self.now),
+        }
     }
 
     /// Before the run and now, with contents of up to `limit` bytes.

@@ -4,14 +4,11 @@ use std::ffi::OsString;
 use std::fs::Metadata;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
 use nix::libc::{S_IFDIR, S_IFMT, S_IFREG};
 use serde::{Deserialize, Serialize};
-
-use crate::git::index::Index;
-use crate::place::Node;
 
 pub(super) const FORMAT: u32 = 1;
 
@@ -28,8 +25,10 @@ pub(super) enum Line {
     /// A change to this path could not be noted.
     Missed(Name),
     After(Name, Stamp),
-    /// What is [staged] in an index of git's, after its `After`.
-    Staged(Name, String),
+    /// The [state](super::repository::state) of a git directory.
+    Repository(Name, String),
+    /// It has ended up as it was.
+    Same(Name),
     /// Every path that has no `After` was absent.
     End,
 }
@@ -99,13 +98,6 @@ impl Stamp {
     pub fn is_directory(&self) -> bool {
         self.kind() == S_IFDIR
     }
-}
-
-/// If the file is the index at `path`: a digest of its entries. Prompts and editors rewrite an index all the time,
-/// and that is no change.
-pub(super) fn staged(path: &Path, file: &Node) -> Option<String> {
-    let is_index = path.ends_with("index") && path.iter().any(|name| name == ".git");
-    Index::digest(is_index.then(|| file.read().ok())??, path.parent()?)
 }
 
 /// Text, or a list of bytes if it is not UTF-8.

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
-use super::format::{Before, Content, FORMAT, Identity, Line, Stamp, staged};
+use super::format::{Before, Content, FORMAT, Identity, Line, Stamp};
 use super::spare::Spare;
 use super::store::{BLOCK, Room, Shelf, Store};
+use super::{Changes, repository};
 use crate::place::Node;
 
 /// Past this many paths no more are noted, and past a quarter of it none in an ignored directory.
@@ -27,6 +28,7 @@ pub struct Ending {
 }
 
 struct Open {
+    run: String,
     shelf: Shelf,
     undoes: Option<String>,
     /// Made at the first change.
@@ -61,6 +63,7 @@ impl Journal {
     pub fn new(store: &Store, run: &str, limit: u64) -> Self {
         Self((limit > 0).then(|| {
             Mutex::new(Open {
+                run: run.into(),
                 shelf: store.shelf(run),
                 undoes: None,
                 file: None,
@@ -242,6 +245,7 @@ impl Open {
     fn end(&mut self) -> io::Result<()> {
         self.note_strays()?;
         let (paths, mut lines) = (std::mem::take(&mut self.noted), Vec::new());
+        let repositories: HashSet<_> = paths.keys().filter_map(|path| repository::around(path)).collect();
         for path in paths.into_keys() {
             let Ok(Some(mut node)) = Node::at(&path) else { continue };
             // Its removal has failed, or it has another name, and later writes must not reach the store.
@@ -250,10 +254,14 @@ impl Open {
                 self.save(&node, false)?;
                 node = Node::at(&path)?.unwrap_or(node);
             }
-            let staged = staged(&path, &node).map(|digest| Line::Staged(path.clone().into(), digest));
-            lines.extend([Line::After(path.into(), Stamp::of(&node.metadata))].into_iter().chain(staged));
+            lines.push(Line::After(path.into(), Stamp::of(&node.metadata)));
         }
+        lines.extend(
+            repositories.into_iter().map(|own| Line::Repository(own.clone().into(), repository::state(&own))),
+        );
         self.write(lines.into_iter().chain([Line::End]))?;
+        let changes = Changes::open(&self.room.store, &self.run).map_err(io::Error::other)?;
+        self.write(changes.as_they_were().map(|path| Line::Same(path.to_owned().into())))?;
         self.shelf.note_sizes(self.room.own);
         Ok(())
     }

@@ -7,6 +7,7 @@
 mod changes;
 mod format;
 mod journal;
+mod repository;
 mod restore;
 mod spare;
 mod store;

@@ -1,6 +1,6 @@
 //! Puts paths back as they were. It keeps a journal of its own, and so can be undone.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::{File, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -12,7 +12,7 @@ use nix::unistd::symlinkat;
 
 use super::changes::{Change, Changes, look};
 use super::format::{Content, Identity, Stamp};
-use super::{Error, Journal, Store};
+use super::{Error, Journal, Store, repository};
 use crate::place::{Node, Place};
 
 /// How long a run that has just been killed is given to note its end.
@@ -25,6 +25,8 @@ pub enum Left {
     Later,
     #[error("its content was not kept")]
     NotKept,
+    #[error("it is what a file that cannot be put back was moved to")]
+    Moved,
     #[error("it holds something that was not removed")]
     NotEmpty,
     #[error("what is there now could not be kept")]
@@ -37,10 +39,12 @@ pub enum Left {
 pub struct Restored {
     /// The id under which this can be undone.
     pub run: String,
+    /// False if it has touched nothing.
+    pub is_reversible: bool,
     /// Directories are not counted.
     pub count: usize,
     /// Later changes that were put back too.
-    pub overwritten: Vec<PathBuf>,
+    pub overwritten: BTreeSet<PathBuf>,
     pub left: BTreeMap<PathBuf, Left>,
 }
 
@@ -79,14 +83,33 @@ impl Changes {
             let change = self.select(path, entry, paths);
             work.open_up(path);
             let Some(change) = change else { continue };
+            let repository = repository::around(path).filter(|own| self.has_moved_on(own) != Some(false));
+            let whole = repository
+                .clone()
+                .filter(|own| self.has_moved_on(own).is_some())
+                .unwrap_or_else(|| path.clone());
             match change.is_later() {
-                true if !force => _ = done.left.insert(change.path.into(), Left::Later),
+                true if !force => _ = done.left.insert(whole, Left::Later),
+                // A later commit may need it, and it does no harm.
+                _ if repository.is_some() && entry.before.is_none() && repository::is_object(path) => {}
                 _ if !change.is_kept() => _ = done.left.insert(change.path.into(), Left::NotKept),
                 later => {
-                    done.overwritten.extend(later.then(|| change.path.into()));
+                    done.overwritten.extend(later.then_some(whole));
                     wanted.push(change);
                 }
             }
+        }
+        let lost = done
+            .left
+            .keys()
+            .filter_map(|path| self.entries.get(path))
+            .filter(|own| self.earlier(own).is_none());
+        let lost: HashSet<_> = lost.filter_map(|own| Some(own.content.and(own.before)?.identity)).collect();
+        for change in
+            wanted.extract_if(.., |change| change.entry.after.is_some_and(|own| lost.contains(&own.identity)))
+        {
+            done.overwritten.remove(change.path);
+            done.left.insert(change.path.into(), Left::Moved);
         }
         let fetched: Vec<_> =
             wanted.iter().filter_map(|change| work.fetch(change).transpose()).collect::<Result<_, _>>()?;
@@ -108,7 +131,7 @@ impl Changes {
             let set = look(path).filter(|own| own.metadata.is_dir()).map_or(Ok(()), |own| own.set_mode(mode));
             done.left.extend(set.err().map(|error| (path.into(), error.into())));
         }
-        work.journal.end()?;
+        done.is_reversible = work.journal.end()?.has_changes;
         Ok(done)
     }
 }

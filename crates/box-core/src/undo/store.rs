@@ -110,7 +110,7 @@ impl Shelf {
 
 /// How much one run may still keep.
 pub(super) struct Room {
-    store: Store,
+    pub store: Store,
     limit: u64,
     pub own: Sizes,
     /// Whether it has given up something that this run had kept.

@@ -203,6 +203,9 @@ impl Player {
             .retry_after
             .and_then(|seconds| time.checked_add(SignedDuration::from_secs(seconds.try_into().ok()?)).ok());
         let change = match policy.origin(rule) {
+            Some(_) if rule.starts_with("dev.") => {
+                Some("answer its question, on the run's terminal or in `box watch`".into())
+            }
             Some(_) => learn::exactly(action, input)
                 .map(|test| format!("add this to the rule `{rule}`: unless {{ {test} }}")),
             None => learn::grant(action, input, rule, &self.rules.view().home),
