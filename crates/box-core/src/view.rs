@@ -57,37 +57,18 @@ impl View {
         let writable = LazyCell::new(|| writable_trees(config, policy));
         let is_writable = |path: &PathBuf| writable.iter().any(|tree| within(path, tree));
         let planted = |traced: &Traced| traced.links.iter().any(|link| is_writable(&link.path));
-        let mut own: Vec<_> = program.into_iter().cloned().collect();
-        let plantable = |traced: &Traced| planted(traced) || is_writable(&traced.real);
-        let search_path = process.env.get("PATH").map_or(&*config.search_path, OsStr::new);
-        let has_presets = *role == Role::Agent && !config.presets.is_empty();
-        if has_presets || matches!(role, Role::Server(_) | Role::Installer(_)) {
-            let interpreter = process.interpreter.iter().flat_map(|name| search(name.as_ref(), search_path));
-            own.extend(
-                interpreter
-                    .filter(|path| path.is_absolute())
-                    .take(1)
-                    .filter_map(|path| Traced::new(&path).ok()),
-            );
-            let needed = own.iter().flat_map(|program| runtime::needs(program, search_path, &plantable));
-            own.extend(needed.collect::<Vec<_>>());
-        }
-        if let Some(dev) = config.dev.as_ref().filter(|_| has_presets) {
-            own.extend(toolchains::find(search_path, &dev.homes, home, &plantable));
-        }
-        let programs = own.len();
-        let instructions =
-            config.harnesses.iter().filter(|_| has_presets).flat_map(|own| own.instructions(home));
-        own.extend(instructions.filter_map(|path| Traced::new(&path).ok()).filter(|own| !plantable(own)));
-        for (index, path) in own.iter().enumerate() {
+        // Under `dev` another run may have had the workspace, even if this one has not.
+        let is_exposed =
+            |path: &PathBuf| is_writable(path) || (config.dev.is_some() && within(path, &config.workspace));
+        let plantable = |traced: &Traced| {
+            traced.links.iter().map(|link| &link.path).chain([&traced.real]).any(is_exposed)
+        };
+        let own = implied_grants(config, role, process, program, &plantable);
+        let is_showable = |Grant { path, .. }: &&Grant| {
             let private = config.state.iter().chain(&stores).any(|tree| within(&path.real, tree));
-            if !(is_system(&path.real) || planted(path) || private || too_broad(&path.real, home)) {
-                grants.push(Grant {
-                    path: path.clone(),
-                    right: if index < programs { Right::Exec } else { Right::Read },
-                });
-            }
-        }
+            !(is_system(&path.real) || planted(path) || private || too_broad(&path.real, home))
+        };
+        grants.extend(own.iter().filter(is_showable).cloned());
 
         let mut wanted: Vec<_> = grants.iter().map(Grant::mount).collect();
         if *role == Role::Agent {
@@ -122,7 +103,7 @@ impl View {
         tools.dedup();
 
         let traced = grants.iter().map(|grant| &grant.path).chain(&process.sockets).chain(replaced);
-        let mut links: Vec<_> = (traced.chain([&config.home]).chain(&own))
+        let mut links: Vec<_> = (traced.chain([&config.home]).chain(own.iter().map(|grant| &grant.path)))
             .flat_map(|path| path.links.iter().cloned())
             .filter(|link| !is_system(&link.path))
             .filter(|link| !mounts.iter().any(|mount| within(&link.path, &mount.path)))
@@ -161,7 +142,33 @@ impl Grant {
     }
 }
 
-/// What the presets give a sandbox.
+/// What a sandbox needs that no table names: its program, and what the presets find.
+fn implied_grants(
+    config: &Config,
+    role: &Role,
+    process: &Process,
+    program: Option<&Traced>,
+    plantable: &dyn Fn(&Traced) -> bool,
+) -> Vec<Grant> {
+    let (home, mut programs) = (&config.home.real, Vec::from_iter(program.cloned()));
+    let search_path = process.env.get("PATH").map_or(&*config.search_path, OsStr::new);
+    let has_presets = *role == Role::Agent && !config.presets.is_empty();
+    if has_presets || matches!(role, Role::Server(_) | Role::Installer(_)) {
+        let mut interpreter = process.interpreter.iter().flat_map(|name| search(name.as_ref(), search_path));
+        programs.extend(interpreter.find(|path| path.is_absolute()).and_then(|path| Traced::new(&path).ok()));
+        let needed = programs.iter().flat_map(|program| runtime::needs(program, search_path, plantable));
+        programs.extend(needed.collect::<Vec<_>>());
+    }
+    if let Some(dev) = config.dev.as_ref().filter(|_| has_presets) {
+        programs.extend(toolchains::find(search_path, &dev.homes, home, plantable));
+    }
+    let instructions = config.harnesses.iter().filter(|_| has_presets).flat_map(|own| own.instructions(home));
+    let instructions = instructions.filter_map(|path| Traced::new(&path).ok()).filter(|own| !plantable(own));
+    let programs = programs.into_iter().map(|path| Grant { path, right: Right::Exec });
+    programs.chain(instructions.map(|path| Grant { path, right: Right::Read })).collect()
+}
+
+/// The files that the presets give a sandbox.
 fn own_files(
     config: &Config,
     role: &Role,

@@ -207,7 +207,11 @@ fn toolchains_are_read_only_and_what_is_beside_them_is_not_visible() {
     // Nor can a link that a run has left on the PATH choose what the next one sees.
     project.script("~/other/program", "secret");
     project.dev("mkdir bin; ln -s ~/other/program bin").succeeds();
-    assert_eq!(project.dev(&format!("cd; cat other/program {} || :", hidden.join(" "))).succeeds(), "");
+    for config in ["", "agent.filesystem.read = [\"sub\"]"] {
+        project.directory("sub");
+        project.write("box.toml", config);
+        assert_eq!(project.dev(&format!("cd; cat other/program {} || :", hidden.join(" "))).succeeds(), "");
+    }
 }
 
 #[test]

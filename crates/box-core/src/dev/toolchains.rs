@@ -23,6 +23,8 @@ const MARKS: [&str; 10] = [
 ];
 /// What may hold a registry's token there.
 pub(crate) const SETTINGS: [&str; 4] = [".condarc", "conf/settings.xml", "etc/npmrc", "pip.conf"];
+/// WSL puts its directories on PATH. Their programs cannot run in a box, and listing them is slow.
+const WINDOWS: &str = "/mnt/c";
 /// No more of one directory's links are followed.
 const MAX_LINKS: usize = 256;
 
@@ -55,7 +57,9 @@ pub(crate) fn find(
 ) -> Vec<Traced> {
     let trace = |path: &Path| Traced::new(path).ok().filter(|traced| !plantable(traced));
     let mut found: Vec<_> = homes.others.iter().filter_map(|path| trace(path)).collect();
-    for written in std::env::split_paths(search_path).filter(|path| path.is_absolute()) {
+    for written in
+        std::env::split_paths(search_path).filter(|path| path.is_absolute() && !path.starts_with(WINDOWS))
+    {
         found.extend(written.join("rustup").exists().then(|| trace(&homes.rustup)).flatten());
         let Some(directory) = trace(&written) else { continue };
         let (bin, is_own) = (directory.real.clone(), !is_system(&directory.real));

@@ -51,8 +51,11 @@ impl Policy {
             }
             places.extend((0..outline.rules.len()).map(|number| (origin, number)));
         }
-        let mut policy =
-            Self::load(&SourceFile::join(files.iter().map(|(_, file)| *file)), labels, servers, home)?;
+        let (joined, types) = (
+            SourceFile::join(files.iter().map(|(_, file)| *file)),
+            files.iter().any(|(origin, _)| *origin != Origin::Preset),
+        );
+        let mut policy = Self::load_checking(&joined, labels, servers, home, types)?;
         for (rule, (origin, number)) in policy.rules.iter_mut().zip(places) {
             if rule.cedar.annotation("id").is_none() {
                 rule.reason.id = if let Origin::Binding(layer) = origin {

@@ -26,6 +26,17 @@ impl Policy {
         servers: &[&str],
         home: &Path,
     ) -> Result<Self, LoadError> {
+        Self::load_checking(file, labels, servers, home, true)
+    }
+
+    /// Only the box's own rules can do without having their `types` checked at each start.
+    pub(super) fn load_checking(
+        file: &SourceFile,
+        labels: Vec<String>,
+        servers: &[&str],
+        home: &Path,
+        types: bool,
+    ) -> Result<Self, LoadError> {
         let outline = outline::of(file)?;
         let offset_of = |index: usize| outline.rules.get(index).map_or(0, |span| span.start);
         // At the literal that it quotes, if it does.
@@ -51,8 +62,11 @@ impl Policy {
         }
         tools.sort_by(|a, b| (&a.0, &a.1).cmp(&(&b.0, &b.1)));
         tools.dedup();
-        let lowered =
-            if tools.is_empty() { validated(file, &labels, &[]) } else { lower(file, &labels, &tools) }?;
+        let lowered = if tools.is_empty() && types {
+            validated(file, &labels, &[])
+        } else {
+            lower(file, &labels, &tools)
+        }?;
 
         let mut policy = Self::of(lowered, labels).map_err(|rule| {
             file.error(offset_of(rule), "the rule is a template", "replace its `?` slots with entities")
