@@ -200,6 +200,16 @@ fn what_was_kept_cannot_be_changed_through_a_descriptor_or_another_name() {
 }
 
 #[test]
+fn a_file_that_is_moved_by_linking_comes_back_and_shares_nothing_with_the_store() {
+    let project = prepared("echo target > .gitignore; mkdir target; echo old | tee a > target/a");
+    let before = tree(&project.path);
+    project.dev("for own in . target; do ln $own/a $own/b; rm $own/a; done").succeeds();
+    assert_eq!(project.outside("stat -c %h b target/b").succeeds(), "1\n1\n");
+    project.run(&["undo"]).succeeds();
+    assert_is(&project, &before);
+}
+
+#[test]
 fn a_killed_run_can_be_undone_and_a_running_one_cannot() {
     for kills_supervisor in [false, true] {
         let project = prepared("git init -q; echo old | tee a > b");

@@ -55,7 +55,7 @@ impl Run<'_> {
         if !(ending.has_changes && (summary || ending.has_losses)) {
             return Ok(Vec::new());
         }
-        let changes = Changes::open(&self.supervisor.undo_store(), self.records.run())?;
+        let changes = Changes::open(&self.supervisor.undo_store(), self.records.run())?.cursory();
         let tally = Tally::new(&changes, &[], &self.caller.cwd);
         let unseen = tally.worktrees.iter().filter(|tree| !self.config.agent.is_granted(tree)).map(|tree| {
             let tree = printable(&tree.to_string_lossy()).into_owned();

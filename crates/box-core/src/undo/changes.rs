@@ -32,6 +32,7 @@ pub struct Changes {
     pub(super) saved: HashSet<Content>,
     /// Each git directory's state at the end of the run, and whether it is another now.
     repositories: HashMap<PathBuf, (String, OnceCell<bool>)>,
+    cursory: bool,
     /// When it was last written to, if the run has not noted its end.
     cut_off: Option<i64>,
     /// Where each file was when the run ended.
@@ -88,7 +89,7 @@ pub(super) fn look(path: &Path) -> Option<Node> {
 }
 
 fn same_bytes(a: &Node, b: &Node) -> io::Result<bool> {
-    let [mut a, mut b] = [a.read()?, b.read()?].map(BufReader::new);
+    let [mut a, mut b] = [a.read()?, b.read()?].map(|file| BufReader::with_capacity(64 << 10, file));
     loop {
         let (own, other) = (a.fill_buf()?, b.fill_buf()?);
         let length = own.len().min(other.len());
@@ -113,6 +114,7 @@ impl Changes {
             shelf,
             entries: BTreeMap::new(),
             saved: HashSet::new(),
+            cursory: false,
             repositories: HashMap::new(),
             cut_off: Some(Stamp::of(&file.metadata()?).changed),
             places: OnceCell::new(),
@@ -135,6 +137,7 @@ impl Changes {
                     this.entries.entry(path.into()).or_insert(entry);
                 }
                 Ok(Line::Saved(content)) => _ = this.saved.insert(content),
+                Ok(Line::Stays(content)) => _ = this.saved.remove(&content),
                 Ok(Line::Missed(path)) => this.missed.push(path.into()),
                 Ok(Line::After(path, stamp)) => {
                     this.entries
@@ -154,6 +157,11 @@ impl Changes {
             text.clear();
         }
         Ok(this)
+    }
+
+    /// Takes a file in an ignored directory that has been replaced for changed, without reading it.
+    pub fn cursory(self) -> Self {
+        Self { cursory: true, ..self }
     }
 
     /// The last run that has changed one of `paths`, or anything if there are none. Once all of that has been put
@@ -244,7 +252,8 @@ impl Changes {
     pub(super) fn has_same_bytes(&self, entry: &Entry, file: &Node) -> bool {
         let now = Stamp::of(&file.metadata);
         let is_it = |old: &Node| {
-            Stamp::of(&old.metadata).identity == now.identity || same_bytes(old, file).unwrap_or(false)
+            Stamp::of(&old.metadata).identity == now.identity
+                || (!(self.cursory && entry.spare.is_some()) && same_bytes(old, file).unwrap_or(false))
         };
         entry.before == Some(now)
             || (entry.before.is_some_and(|before| before.size == now.size)

@@ -22,6 +22,8 @@ pub(super) enum Line {
     Before(Before),
     /// This content was about to be lost. It is in the store, if there was room.
     Saved(Content),
+    /// It has not been lost after all, and is not in the store.
+    Stays(Content),
     /// A change to this path could not be noted.
     Missed(Name),
     After(Name, Stamp),

@@ -192,7 +192,7 @@ impl Open {
         } else {
             keeping == Keeping::Linked
         };
-        if is_altered && first.links > 1 && stamp.links > 1 {
+        if is_altered && !content.spare && first.links > 1 && stamp.links > 1 {
             self.strays.insert(stamp.identity.1);
         }
         if !stamp.is_file() {
@@ -247,12 +247,18 @@ impl Open {
         let (paths, mut lines) = (std::mem::take(&mut self.noted), Vec::new());
         let repositories: HashSet<_> = paths.keys().filter_map(|path| repository::around(path)).collect();
         for path in paths.into_keys() {
-            let Ok(Some(mut node)) = Node::at(&path) else { continue };
+            let Ok(Some(node)) = Node::at(&path) else { continue };
             // Its removal has failed, or it has another name, and later writes must not reach the store.
-            if self.files.get(&Stamp::of(&node.metadata).identity).is_some_and(|own| own.1 == Keeping::Linked)
+            if let Some((content, keeping @ Keeping::Linked, _)) =
+                self.files.get_mut(&Stamp::of(&node.metadata).identity)
             {
-                self.save(&node, false)?;
-                node = Node::at(&path)?.unwrap_or(node);
+                std::fs::remove_file(self.shelf.content(*content))?;
+                *keeping = Keeping::InPlace;
+                // Compilers move their caches by linking, and those are not worth a copy.
+                lines.extend(
+                    (content.spare || self.shelf.copy(*content, &node).is_err())
+                        .then_some(Line::Stays(*content)),
+                );
             }
             lines.push(Line::After(path.into(), Stamp::of(&node.metadata)));
         }
@@ -260,7 +266,7 @@ impl Open {
             repositories.into_iter().map(|own| Line::Repository(own.clone().into(), repository::state(&own))),
         );
         self.write(lines.into_iter().chain([Line::End]))?;
-        let changes = Changes::open(&self.room.store, &self.run).map_err(io::Error::other)?;
+        let changes = Changes::open(&self.room.store, &self.run).map_err(io::Error::other)?.cursory();
         self.write(changes.as_they_were().map(|path| Line::Same(path.to_owned().into())))?;
         self.shelf.note_sizes(self.room.own);
         Ok(())
