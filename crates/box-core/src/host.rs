@@ -14,6 +14,12 @@ pub const SANDBOX_NETMASK: Ipv4Addr = Ipv4Addr::new(255, 254, 0, 0);
 /// The port in a sandbox that outbound connections are steered to.
 pub const GATEWAY_PORT: u16 = 1;
 
+/// If `host[:port]` names the machine's own loopback: the port with its colon, which may be empty.
+pub fn after_loopback(place: &str) -> Option<&str> {
+    let rest = ["localhost", "127.0.0.1", "[::1]"].into_iter().find_map(|own| place.strip_prefix(own));
+    rest.filter(|port| port.is_empty() || port.starts_with(':'))
+}
+
 pub fn is_web_port(port: u16) -> bool {
     matches!(port, 80 | 443)
 }

@@ -1,5 +1,6 @@
 //! A page that the agent wants opened in the user's browser, as for a login.
 
+use box_core::host::after_loopback;
 use box_core::network::Network;
 use box_core::{HttpRequest, Reason, Request, Standing};
 use hyper::Uri;
@@ -60,6 +61,6 @@ impl Page {
         let (_, back) =
             form_urlencoded::parse(self.query.as_bytes()).find(|(name, _)| name == "redirect_uri")?;
         let back = back.parse::<Uri>().ok()?;
-        back.port_u16().filter(|_| matches!(back.host(), Some("localhost" | "127.0.0.1" | "[::1]")))
+        back.port_u16().filter(|_| back.host().and_then(after_loopback).is_some())
     }
 }

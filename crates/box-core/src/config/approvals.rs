@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{Loader, Source, raw};
 use crate::LoadError;
+use crate::host::after_loopback;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Approvals {
@@ -72,9 +73,7 @@ impl Loader<'_> {
         };
         let address = url.get_ref().trim_end_matches('/');
         let rest = address.strip_prefix("http://").unwrap_or_default();
-        let is_local = ["localhost", "127.0.0.1", "[::1]"].iter().any(|own| {
-            rest.strip_prefix(own).is_some_and(|rest| rest.is_empty() || rest.starts_with([':', '/']))
-        });
+        let is_local = rest.split('/').next().and_then(after_loopback).is_some();
         self.require(
             url,
             (address.starts_with("https://") || is_local) && !address.contains('@'),

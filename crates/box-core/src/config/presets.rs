@@ -6,7 +6,7 @@ use super::{Caller, Config, Loader, Programs, Right, Route, Source, raw};
 use crate::LoadError;
 use crate::dev::{identity, repository_elsewhere, toolchains};
 use crate::harness::{Harness, Key, LoginStore};
-use crate::host::{HOST_LOOPBACK, HostPattern};
+use crate::host::{HOST_LOOPBACK, HostPattern, after_loopback};
 use crate::place::Place;
 use crate::source::Mistake;
 
@@ -174,9 +174,7 @@ impl Config {
         let (scheme, rest) =
             url.split_once("://").filter(|(_, rest)| !rest.contains('@')).ok_or_else(mistake)?;
         let (written, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-        let local = ["localhost", "127.0.0.1", "[::1]"].into_iter().find_map(|own| written.strip_prefix(own));
-        let local = local.filter(|port| port.is_empty() || port.starts_with(':'));
-        let place = local.map_or(written.into(), |port| format!("{HOST_LOOPBACK}{port}"));
+        let place = after_loopback(written).map_or(written.into(), |port| format!("{HOST_LOOPBACK}{port}"));
         url = format!("{scheme}://{place}{path}");
         let host = HostPattern::parse(&place).map_err(|_| mistake())?;
         self.agent.env.insert(variable.clone(), url);

@@ -288,6 +288,12 @@ impl Drop for Together {
     }
 }
 
+/// A number in a process's `stat`, counted from the field after its name, which may hold anything.
+pub(super) fn stat_field<T: std::str::FromStr>(stat: &[u8], index: usize) -> Option<T> {
+    let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    fields.split_whitespace().nth(index)?.parse().ok()
+}
+
 /// Interrupts this thread's blocking calls at intervals, until it is dropped.
 pub(super) fn ticker() -> Result<Timer> {
     let target = SigevNotify::SigevThreadId { signal: WAKE, thread_id: gettid().as_raw(), si_value: 0 };

@@ -16,7 +16,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::stat::{Mode, fstatat};
 use nix::unistd::{AccessFlags, Pid, faccessat};
 
-use super::call::{Call, Reply, Result};
+use super::call::{Call, Reply, Result, stat_field};
 use super::object::{Name, Object, Origin, identity};
 use super::processes::{Expected, Image, Verdict, clear_lineage, has_lineage, mark_lineage};
 use crate::init;
@@ -147,11 +147,8 @@ impl Call<'_> {
 
     /// Its place in the tree of launches, where a process that has only forked is passed over.
     fn place_in_tree(&self, pid: Pid) -> Process {
-        let parent = |pid: &Pid| {
-            let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-            let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-            fields.split_whitespace().nth(1)?.parse().ok().map(Pid::from_raw)
-        };
+        let parent =
+            |pid: &Pid| stat_field(&std::fs::read(format!("/proc/{pid}/stat")).ok()?, 1).map(Pid::from_raw);
         let launchers = &self.mediator.launchers;
         let depth = if launchers.lock().is_empty() { 0 } else { MAX_FORKS };
         let mut ancestors = std::iter::successors(Some(pid), parent).skip(1).take(depth);

@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, ResolveFlag, fcntl, openat};
 use nix::sys::stat::{Mode, makedev};
 
-use super::call::{Call, Reply, Result};
+use super::call::{Call, Reply, Result, stat_field};
 use super::judge::Permits;
 use super::object::{Entry, Found, Name, Object, Origin, proc_process};
 use super::protected::makes_repository;
@@ -231,10 +231,7 @@ impl Call<'_> {
 
     /// `/dev/tty` would be the supervisor's terminal, so find the caller's among the sandbox's.
     fn controlling_terminal(&self) -> Result<Object> {
-        let stat = self.proc_file("stat")?;
-        let fields = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
-        let device =
-            String::from_utf8_lossy(fields).split_whitespace().nth(4).and_then(|n| n.parse::<u64>().ok());
+        let device = stat_field::<u64>(&self.proc_file("stat")?, 4);
         let device = device.filter(|&device| device != 0).ok_or(Errno::ENXIO)?;
         self.mediator.pin(Path::new(&format!("/dev/pts/{}", nix::sys::stat::minor(device))))
     }
