@@ -480,7 +480,7 @@ pub struct Request {
     /// Without these, a question is a denial.
     pub(crate) answers: Option<Answers>,
     /// What the box itself would have a person asked, if the request is otherwise permitted.
-    pub(crate) question: Option<Box<Reason>>,
+    pub(crate) questions: Vec<Reason>,
     pub(crate) process: Option<crate::launch::Process>,
 }
 
@@ -506,7 +506,7 @@ impl Request {
             unseen: false,
             unreadable: false,
             answers: None,
-            question: None,
+            questions: Vec::new(),
             process: None,
         }
     }
@@ -579,12 +579,13 @@ impl Request {
         self.answers.as_ref()
     }
 
-    pub fn with_question(self, question: Reason) -> Self {
-        Self { question: Some(question.into()), quiet: false, ..self }
+    pub fn with_question(mut self, question: Reason) -> Self {
+        self.questions.push(question);
+        Self { quiet: false, ..self }
     }
 
     pub fn has_question(&self) -> bool {
-        self.question.is_some()
+        !self.questions.is_empty()
     }
 
     pub fn with_standing(self, standing: Standing) -> Self {

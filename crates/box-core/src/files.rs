@@ -13,7 +13,7 @@ use crate::pattern::PathPattern;
 use crate::policy::Policy;
 use crate::protect::{Committed, Protection, Protections};
 use crate::view::{Mount, View, writable_trees};
-use crate::{Action, FileOperation, Fit, Reason, Request, Standing};
+use crate::{FileOperation, Fit, Reason, Request, Standing};
 
 /// The file rules of one sandbox.
 pub struct FileRules {
@@ -200,16 +200,24 @@ impl FileRules {
 
     /// `None` where the operation is not the policy's to decide: in scratch and the system runtime.
     pub fn request(&self, operation: FileOperation, path: &Path) -> Option<Request> {
-        let protection = self.protections.against(operation, path);
-        match (self.request_vetted(operation, path), protection) {
-            (request @ Some(Request { standing: Standing::Refused(_), .. }), _) | (request, None) => request,
-            (_, Some(protection)) => Some(self.refusal(operation, path, protection.reason())),
-        }
+        self.request_asking(
+            operation,
+            path,
+            self.protections.against(operation, path).map(Protection::reason),
+        )
     }
 
-    /// As [`Self::request`], where what is put under a protected name is vetted by the caller.
-    pub fn request_vetted(&self, operation: FileOperation, path: &Path) -> Option<Request> {
-        self.mediates(operation).then(|| self.classify(operation, path))?
+    /// As [`Self::request`], where the caller has found what a person must be asked, if anything.
+    pub fn request_asking(
+        &self,
+        operation: FileOperation,
+        path: &Path,
+        question: Option<Reason>,
+    ) -> Option<Request> {
+        let request = self.mediates(operation).then(|| self.classify(operation, path)).flatten();
+        let Some(question) = question else { return request };
+        let in_scratch = || self.standing_on(operation, path, Standing::Granted("sandbox"));
+        Some(request.unwrap_or_else(in_scratch).with_question(question))
     }
 
     /// The request for an operation that nobody is attempting, on a path that may not be visible at all.
@@ -230,7 +238,7 @@ impl FileRules {
         Some(self.refusal(operation, path, reason))
     }
 
-    /// As [`Self::request_vetted`], whether or not such operations are stopped.
+    /// As [`Self::request`], apart from protected files, and whether or not such operations are stopped.
     pub(crate) fn classify(&self, operation: FileOperation, path: &Path) -> Option<Request> {
         let matches = |patterns: &[PathPattern]| patterns.iter().any(|p| p.matches(path));
         let labels: Vec<_> =
@@ -269,24 +277,10 @@ impl FileRules {
         Some(question.into_iter().fold(Request { standing, quiet, ..request }, Request::with_question))
     }
 
-    /// As [`Self::request`], for an entry that moves along with its directory from `origin`. It is
-    /// raised only where its verdict or the history could depend on it.
-    pub fn request_beneath(
-        &self,
-        operation: FileOperation,
-        path: &Path,
-        origin: &Path,
-        policy: &Policy,
-    ) -> Option<Request> {
-        let as_link = operation == FileOperation::Symlink;
-        // What was protected where it came from has been vetted already.
-        let exposed = |protection: &Protection| self.protections.of(origin, as_link) != Some(*protection);
-        if operation.action() == Action::FsWrite
-            && let Some(protection) = self.protections.against(operation, path).filter(exposed)
-        {
-            return Some(self.refusal(operation, path, protection.reason()));
-        }
-        let request = self.request_vetted(operation, path)?;
+    /// As [`Self::request`], for an entry that moves along with its directory and is no more protected
+    /// than it was. It is raised only where its verdict or the history could depend on it.
+    pub fn request_beneath(&self, operation: FileOperation, path: &Path, policy: &Policy) -> Option<Request> {
+        let request = self.request_asking(operation, path, None)?;
         let labelled = request.input.is_labelled() || request.has_question();
         (labelled || !matches!(request.standing, Standing::Granted(_)) || policy.tells_apart(operation))
             .then_some(Request { quiet: !labelled, ..request })
@@ -302,8 +296,11 @@ impl FileRules {
 
     /// A request that is denied for `reason`, so that the refusal is recorded and explained.
     pub fn refusal(&self, operation: FileOperation, path: &Path, reason: Reason) -> Request {
-        Request::file(operation, spell(path, &self.view.home), Vec::new())
-            .with_standing(Standing::Refused(reason))
+        self.standing_on(operation, path, Standing::Refused(reason))
+    }
+
+    fn standing_on(&self, operation: FileOperation, path: &Path, standing: Standing) -> Request {
+        Request::file(operation, spell(path, &self.view.home), Vec::new()).with_standing(standing)
     }
 
     fn is_watched(&self, path: &Path) -> bool {

@@ -27,7 +27,7 @@ impl TrackedSecrets {
 
     /// A notice about the first tracked file that is hidden or labelled.
     pub fn find(self, rules: &FileRules, policy: &Policy) -> Option<String> {
-        let mut requests = self.0.filter_map(|path| rules.request_vetted(FileOperation::ReadContent, &path));
+        let mut requests = self.0.filter_map(|path| rules.request(FileOperation::ReadContent, &path));
         let secret = requests.find(|request| {
             request.input.is_labelled()
                 || matches!(request.standing, Standing::Refused(_))

@@ -2,6 +2,7 @@
 
 mod layers;
 mod preset;
+mod protected;
 mod reviewer;
 mod saved;
 mod screen;

@@ -29,7 +29,7 @@ pub(crate) struct Asked {
 pub struct Context {
     /// Who wants it.
     pub program: Option<String>,
-    /// A call's arguments.
+    /// A call's arguments, or what would be put in a file.
     pub arguments: Option<String>,
 }
 
@@ -217,7 +217,8 @@ impl Question {
         }));
         lines.extend(self.review.iter().map(|reason| format!("review   unsure: {reason}")));
         lines.push(format!("request  {}  {}", self.action.name(), self.subject));
-        lines.extend(self.context.arguments.iter().map(|arguments| format!("with     {arguments}")));
+        let arguments = self.context.arguments.iter().flat_map(|arguments| arguments.split('\n'));
+        lines.extend(arguments.map(|line| format!("with     {line}")));
         lines.iter().map(|line| printable(line).into()).collect()
     }
 }

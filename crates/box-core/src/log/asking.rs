@@ -19,12 +19,12 @@ impl Turn<'_> {
         asking: &[usize],
     ) -> Result<Permitter, Cause> {
         let policy = self.policy();
-        let binds = pending.question.is_some() || asking.iter().any(|&rule| policy.binds(rule));
+        let binds = !pending.questions.is_empty() || asking.iter().any(|&rule| policy.binds(rule));
         let unmatched = match &verdict {
             Err(Cause::NoPermit { remedy }) if policy.asks_unmatched(pending.event.action) => {
                 Some(Reason::new(UNMATCHED, format!("No rule covers it. {remedy}")))
             }
-            Ok(_) if !asking.is_empty() || pending.question.is_some() => None,
+            Ok(_) if !asking.is_empty() || !pending.questions.is_empty() => None,
             // A layer's question is asked even where the box's own rules are only recorded.
             Err(cause) if self.only_logs(cause) && binds => None,
             _ => return verdict,
@@ -32,7 +32,7 @@ impl Turn<'_> {
         let (actor, request, answers) = (self.actor(), &pending.event, pending.answers.as_ref());
         let mut open = Asked { request: request.clone(), rules: Vec::new(), human: false, binds };
         let rules = asking.iter().map(|&rule| (policy.reason(rule).clone(), policy.is_for_a_human(rule)));
-        let own = pending.question.as_deref().map(|own| (own.clone(), true));
+        let own = pending.questions.iter().map(|own| (own.clone(), true));
         for (rule, human) in rules.chain(own).chain(unmatched.map(|rule| (rule, false))) {
             let saved = || {
                 let answer = actor.0.log.desk.as_ref()?.shelves.answer(request, actor.run(), &rule.id)?;

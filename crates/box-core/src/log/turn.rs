@@ -34,7 +34,7 @@ pub(crate) struct Pending {
     /// Whether others may have to wait for its outcome.
     pub(super) budgeted: bool,
     pub(super) answers: Option<Answers>,
-    pub(super) question: Option<Box<Reason>>,
+    pub(super) questions: Vec<Reason>,
     pub(super) process: Option<Process>,
     pub matches: Result<Arc<Matches>, String>,
 }
@@ -189,7 +189,7 @@ impl<'a> Turn<'a> {
     fn evaluate(&mut self, mut event: Event, request: Request, own: bool, frozen: &mut Frozen) -> Pending {
         self.stamp(&mut event);
         event.request = event.time;
-        let Request { subject, standing, quiet, unseen, unreadable, answers, question, process, .. } =
+        let Request { subject, standing, quiet, unseen, unreadable, answers, questions, process, .. } =
             request;
         let mut matches = match unreadable {
             true => Ok(Arc::default()),
@@ -209,7 +209,7 @@ impl<'a> Turn<'a> {
             batched: false,
             budgeted: false,
             answers,
-            question,
+            questions,
             process,
             matches,
         }

@@ -1,7 +1,7 @@
 //! Files in writable grants that the host will later run or trust, whether or not they exist yet.
 //!
-//! A sandbox may delete one, which runs nothing. It may write one only with content that is vetted:
-//! git's configuration by its keys, and the rest by having been there before the run.
+//! A sandbox may delete one, which runs nothing. To write one it needs a person's approval, unless the
+//! content is vetted: git's configuration by its keys, and the rest by having been there before the run.
 
 mod names;
 mod referenced;
@@ -12,8 +12,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use similar::TextDiff;
 
 pub(crate) use self::names::is_dependency_directory;
 use self::referenced::Referenced;
@@ -26,6 +28,8 @@ use crate::{FileOperation, Reason, git};
 /// What git writes to a worktree's `commondir`, and the only thing that may be there.
 pub const COMMON_DIRECTORY: &[u8] = b"../..\n";
 
+/// After this a difference is still right, but no longer the smallest.
+const DIFF_PATIENCE: Duration = Duration::from_millis(100);
 const MAX_REMOVED: usize = 1024;
 const MAX_REMOVED_BYTES: usize = 16 << 20;
 /// The most files that a restored link may lead to.
@@ -44,7 +48,13 @@ pub enum Protection {
 }
 
 impl Protection {
+    /// What a person is asked.
     pub fn reason(self) -> Reason {
+        self.reason_with("")
+    }
+
+    /// Why something is denied that no answer could make safe.
+    pub fn reason_with(self, obstacle: &str) -> Reason {
         let (id, what) = match self {
             Self::AgentSettings => ("protect.agent_settings", "Agents on the host will trust these settings"),
             Self::BoxFiles => ("protect.box_files", "This file could define a box"),
@@ -61,7 +71,7 @@ impl Protection {
             Self::GitHooks => ("protect.git_hooks", "Git on the host will run this hook"),
             Self::ShellStartup => ("protect.shell_startup", "A shell on the host will run this file"),
         };
-        Reason::new(id, format!("{what}, so only a person can change it. Ask them to, outside the box."))
+        Reason::new(id, format!("{what}{obstacle}."))
     }
 }
 
@@ -169,7 +179,7 @@ impl Protections {
     }
 
     /// The protection that stands against an operation.
-    pub(crate) fn against(&self, operation: FileOperation, path: &Path) -> Option<Protection> {
+    pub fn against(&self, operation: FileOperation, path: &Path) -> Option<Protection> {
         use FileOperation::*;
         if operation.changes() && self.view.mount_of(path).is_some() {
             self.committed.before_change(path);
@@ -185,9 +195,27 @@ impl Protections {
         }
     }
 
-    /// To be called once a directory has moved, since what is around it has changed.
-    pub fn after_move(&self) {
+    /// To be called once a directory has moved or a protected file has changed, since other files may be referred to now.
+    pub fn after_change(&self) {
         self.referenced.search_again();
+    }
+
+    /// From now on, what a link at a protected `path` leads to is protected too.
+    pub fn follow_link(&self, protection: Protection, path: &Path, target: &[u8]) {
+        self.referenced.keep(protection, Traced::partial(&path.with_file_name(OsStr::from_bytes(target))));
+    }
+
+    /// How `content` differs from what is at `path`, or was until just now, for a person to read.
+    pub fn difference(&self, path: &Path, content: &[u8]) -> String {
+        let present = self.on_host(path).and_then(|path| git::read(&path));
+        let old = present.or_else(|| Some(self.last_removed(path)?.content)).unwrap_or_default();
+        let [old, new] = [&old[..], content].map(String::from_utf8_lossy);
+        let difference = TextDiff::configure().timeout(DIFF_PATIENCE).diff_lines(&old, &new);
+        match difference.unified_diff().context_radius(2).to_string().strip_suffix('\n') {
+            Some(lines) => lines.into(),
+            None if content.is_empty() => "no content".into(),
+            None => "the same text as before".into(),
+        }
     }
 
     /// To be called before anything is removed or replaced.
@@ -267,9 +295,7 @@ impl Protections {
                     .unwrap_or_default();
                 match git::config::first_harm(&old, content, |tree| self.is_own_tree(directory, tree)) {
                     Some(harm) if !self.was_there(path, Some(content)) => {
-                        let why = format!(
-                            "Git on the host could run a program because of {harm}, so only a person can set it. Ask them to, outside the box."
-                        );
+                        let why = format!("Git on the host could run a program because of {harm}.");
                         return Err(Reason::new("protect.git_config", why));
                     }
                     _ => true,

@@ -20,7 +20,10 @@ const TRAFFIC: [Action; 2] = [Action::NetConnect, Action::HttpRequest];
 const FIXED: [(&str, &str); 5] = [
     ("hidden", "The box's own state, and credential stores that no grant names, cannot be reached."),
     ("own_files", "The configuration and the policy cannot be changed."),
-    ("protect.*", "Files that would make the host run something, such as git's hooks, cannot be changed."),
+    (
+        "protect.*",
+        "Files that would make the host run something, such as git's hooks, are changed only with a person's approval.",
+    ),
     (
         "address_floor",
         "Link-local and metadata addresses cannot be reached, nor private ones but by `allow_private`.",

@@ -4,6 +4,8 @@
 //! starts again, and an answer holds only for the very request that was asked about.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use box_core::approvals::{Answers, Context};
@@ -23,11 +25,26 @@ pub(super) struct Asking {
     possible: Cell<bool>,
     answers: RefCell<Option<Answers>>,
     pub question: RefCell<Option<Denial>>,
+    /// What the question is to show beside the request.
+    pub detail: RefCell<Option<String>>,
+    /// What would be put under each protected name. An answer holds for just this.
+    pub shown: RefCell<HashMap<PathBuf, Vec<u8>>>,
+    /// The names that it was not allowed to write.
+    pub unwritten: RefCell<Vec<PathBuf>>,
 }
 
 impl Call<'_> {
     pub(super) fn dispatch_asking(&self) -> Result<Reply> {
         self.asking.possible.set(true);
+        let reply = self.dispatch_until_answered();
+        for path in self.asking.unwritten.take().iter().filter(|_| reply.is_err()) {
+            let _still = self.mediator.fixtures.still();
+            self.mediator.undo_removal(path);
+        }
+        reply
+    }
+
+    fn dispatch_until_answered(&self) -> Result<Reply> {
         loop {
             let reply = self.dispatch();
             let (Err(_), Some(question), Some(answers)) =
@@ -35,16 +52,16 @@ impl Call<'_> {
             else {
                 return reply;
             };
-            let mask = GIVING_UP.iter().fold(0, |mask, signal| mask | 1 << (signal - 1));
-            let wanted = || self.confirm().and_then(|()| self.heed_signals(mask));
-            self.mediator.actor.ask(
-                &question,
-                &answers,
-                Context { program: self.program(), arguments: None },
-                &|| wanted().is_ok(),
-            );
-            wanted()?;
+            let context = Context { program: self.program(), arguments: self.asking.detail.take() };
+            self.mediator.actor.ask(&question, &answers, context, &|| self.still_wanted().is_ok());
+            self.still_wanted()?;
         }
+    }
+
+    /// Fails once the caller has been killed, or told to give up.
+    pub(super) fn still_wanted(&self) -> Result<()> {
+        self.confirm()?;
+        self.heed_signals(GIVING_UP.iter().fold(0, |mask, signal| mask | 1 << (signal - 1)))
     }
 
     /// What has been said about this call, if its request can be asked about and so has `new` answers.

@@ -90,6 +90,11 @@ impl Call<'_> {
             }
             _ if within(&object.path, "/proc") => return Err(Errno::EPERM),
             _ if object.stat.st_nlink == 0 || !object.path.is_absolute() => {}
+            // Whoever may write through the descriptor has been asked already.
+            _ if through_descriptor => {
+                self.spare_own_files(operation, &object.path, &object.stat)?;
+                permits.need_vetted(operation, &object.path)?
+            }
             _ => permits.need_on(operation, &object.path, &object.stat)?,
         }
         drop(still);

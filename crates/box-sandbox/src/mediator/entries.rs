@@ -6,12 +6,13 @@ use std::os::unix::ffi::OsStrExt;
 
 use box_core::{FileOperation, Outcome};
 use nix::errno::Errno;
-use nix::fcntl::AtFlags;
+use nix::fcntl::{AtFlags, FcntlArg, OFlag, fcntl};
 use nix::sys::stat::{Mode, SFlag, fstat, mkdirat, mknodat};
 use nix::unistd::{AccessFlags, UnlinkatFlags, faccessat, linkat, symlinkat, unlinkat};
 
 use super::call::{Call, Reply, Result};
-use super::object::{Entry, Name, Origin, kind};
+use super::object::{Entry, Name, Object, Origin, kind};
+use super::placing::Placement;
 use crate::sys;
 
 pub(super) enum Creation {
@@ -49,6 +50,10 @@ pub(super) fn require_vacant(entry: &Entry, for_directory: bool) -> Result<()> {
     }
 }
 
+fn was_never_named(file: &Object) -> Result<bool> {
+    Ok(OFlag::from_bits_retain(fcntl(&file.fd, FcntlArg::F_GETFL)?).contains(OFlag::O_TMPFILE))
+}
+
 /// The kernel looks at the directory's permissions before it finds `errno`.
 fn unless_unwritable(entry: &Entry, errno: Errno) -> Errno {
     if fstat(&entry.directory).is_ok_and(|directory| directory.st_nlink == 0) {
@@ -72,13 +77,23 @@ impl Call<'_> {
             self.adopt_umask()?;
         }
         let mut permits = self.permits()?;
-        match &creation {
-            Creation::Symlink(target) if self.restores_link(&entry, target) => {
+        let protections = self.mediator.rules.protections();
+        let refuse = |reason| self.refuse(FileOperation::WriteContent, &entry.path, reason);
+        match (&creation, protections.against(placing(kind), &entry.path)) {
+            (_, None) => permits.need_vetted(placing(kind), &entry.path)?,
+            (Creation::Symlink(target), Some(own))
+                if self.is_git() && protections.vet_link(own, &entry.path, target) =>
+            {
                 permits.need_vetted(placing(kind), &entry.path)?
             }
-            _ => permits.need(placing(kind), &entry.path)?,
+            (Creation::Symlink(target), Some(protection)) => {
+                self.secure(&self.judge_link(&mut permits, protection, &entry.path, target.clone())?)?
+            }
+            (_, Some(protection)) => {
+                return Err(refuse(protection.reason_with(", so it cannot be a pipe or a socket")));
+            }
         }
-        self.vet_new_repository(&entry)?;
+        self.vet_new_repository(&mut permits, &entry)?;
         let (directory, name) = (&entry.directory, entry.name.as_os_str());
         permits.perform(Outcome::Completed, || match creation {
             Creation::Directory(mode) => mkdirat(directory, name, Mode::from_bits_truncate(mode)),
@@ -104,18 +119,32 @@ impl Call<'_> {
         if source.is(libc::S_IFDIR) {
             return Err(unless_unwritable(&entry, Errno::EPERM));
         }
-        let mut permits = self.permits()?;
+        let (mut permits, protections) = (self.permits()?, self.mediator.rules.protections());
         if matches!(source.origin, Origin::Named | Origin::Former) {
             // The new name gives whatever access its own path has to the old name's content.
             permits.need(FileOperation::ReadContent, &source.path)?;
+            if let Some(protection) = protections.against(FileOperation::WriteContent, &source.path) {
+                let reason = protection.reason_with(", so it cannot get a second name");
+                return Err(self.refuse(FileOperation::WriteContent, &source.path, reason));
+            }
             permits.need_on(FileOperation::WriteContent, &source.path, &source.stat)?;
         } else if source.stat.st_nlink != 0 {
             // Its other names are unknown. With none, the kernel links only an O_TMPFILE.
             return Err(Errno::ENOENT);
         }
-        permits.need(placing(kind(&source.stat)), &entry.path)?;
-        self.vet_new_repository(&entry)?;
+        let operation = placing(kind(&source.stat));
+        let placement = match protections.against(operation, &entry.path) {
+            // A copy is made there, so the kernel will not be the one to refuse a deleted file.
+            Some(_) if source.stat.st_nlink == 0 && !was_never_named(&source)? => return Err(Errno::ENOENT),
+            Some(protection) => Some(self.judge_placing(&mut permits, protection, &source, &entry.path)?),
+            None => permits.need_vetted(operation, &entry.path).map(|()| None)?,
+        };
+        self.vet_new_repository(&mut permits, &entry)?;
         permits.perform(Outcome::Completed, || {
+            if let Some(Placement::File { content, stat, .. }) = &placement {
+                return self.mediator.install_likeness(content, stat, &entry);
+            }
+            placement.iter().try_for_each(|placement| self.secure(placement))?;
             let (own, follow) = (&self.mediator.own_descriptors, AtFlags::AT_SYMLINK_FOLLOW);
             linkat(own, &*source.handle(), &entry.directory, entry.name.as_os_str(), follow)
         })?;

@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 use std::path::{Path, PathBuf};
 
 use box_core::files::frozen_reason;
-use box_core::{Denial, FileOperation, Outcome, Permit, Reason, Request};
+use box_core::{Action, Denial, FileOperation, Outcome, Permit, Reason, Request};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::{FileStat, stat};
@@ -33,10 +33,28 @@ impl<'a> Call<'a> {
 
     /// Records and explains a refusal that no policy can lift.
     pub(super) fn refuse(&self, operation: FileOperation, path: &Path, reason: Reason) -> Errno {
+        self.asking.unwritten.borrow_mut().push(path.to_owned());
         match self.mediator.actor.decide(self.mediator.rules.refusal(operation, path, reason)) {
             Err(denial) => self.explain(&denial),
             Ok(_) => Errno::EACCES,
         }
+    }
+
+    /// Refuses a change to one of the box's own files under another name.
+    pub(super) fn spare_own_files(
+        &self,
+        operation: FileOperation,
+        path: &Path,
+        object: &FileStat,
+    ) -> Result<()> {
+        let same = |own: &PathBuf| stat(own).is_ok_and(|own| identity(&own) == identity(object));
+        if object.st_nlink > 1
+            && kind(object) == libc::S_IFREG
+            && self.mediator.rules.frozen().iter().any(same)
+        {
+            return Err(self.refuse(operation, path, frozen_reason()));
+        }
+        Ok(())
     }
 
     /// Writes the denial to the caller's standard error, once, and returns the call's error.
@@ -80,38 +98,29 @@ impl<'a> Call<'a> {
 
 impl Permits<'_> {
     pub fn need(&mut self, operation: FileOperation, path: &Path) -> Result<()> {
-        let mediator = self.call.mediator;
-        self.ask(operation, path, mediator.rules.request(operation, path)).inspect_err(|_| {
-            if operation.changes() {
-                mediator.undo_removal(path);
-            }
-        })
+        self.ask(operation, path, self.call.mediator.rules.request(operation, path))
     }
 
     /// As [`Self::need`], for a change to an object that exists and so may have other names.
     pub fn need_on(&mut self, operation: FileOperation, path: &Path, object: &FileStat) -> Result<()> {
-        if object.st_nlink > 1 && kind(object) == libc::S_IFREG {
-            let same = |own: &PathBuf| stat(own).is_ok_and(|own| identity(&own) == identity(object));
-            if self.call.mediator.rules.frozen().iter().any(same) {
-                return Err(self.call.refuse(operation, path, frozen_reason()));
-            }
-        }
+        self.call.spare_own_files(operation, path, object)?;
         self.need(operation, path)
     }
 
-    /// As [`Self::need`], for an entry that moves along with its directory from `origin`.
-    pub fn need_beneath(&mut self, operation: FileOperation, path: &Path, origin: &Path) -> Result<()> {
+    /// As [`Self::need`], for an entry that moves along with its directory.
+    pub fn need_beneath(&mut self, operation: FileOperation, path: &Path) -> Result<()> {
         let mediator = self.call.mediator;
-        self.ask(
-            operation,
-            path,
-            mediator.rules.request_beneath(operation, path, origin, &mediator.actor.policy()),
-        )
+        self.ask(operation, path, mediator.rules.request_beneath(operation, path, &mediator.actor.policy()))
     }
 
-    /// As [`Self::need`], for a protected name that gets only vetted content.
+    /// As [`Self::need`], where the caller sees to the name's protection.
     pub fn need_vetted(&mut self, operation: FileOperation, path: &Path) -> Result<()> {
-        self.ask(operation, path, self.call.mediator.rules.request_vetted(operation, path))
+        self.ask(operation, path, self.call.mediator.rules.request_asking(operation, path, None))
+    }
+
+    /// As [`Self::need`], with a question for a person.
+    pub fn need_approval(&mut self, operation: FileOperation, path: &Path, question: Reason) -> Result<()> {
+        self.ask(operation, path, self.call.mediator.rules.request_asking(operation, path, Some(question)))
     }
 
     fn ask(&mut self, operation: FileOperation, path: &Path, request: Option<Request>) -> Result<()> {
@@ -119,6 +128,9 @@ impl Permits<'_> {
         if let Some(request) = request {
             let answers = self.call.answers(mediator.actor.answers_to(&request));
             let permit = mediator.actor.decide(request.with_answers(answers.as_ref()));
+            if permit.is_err() && operation.action() == Action::FsWrite {
+                self.call.asking.unwritten.borrow_mut().push(path.to_owned());
+            }
             self.held.push(permit.map_err(|denial| self.call.explain(&denial))?);
         }
         if operation.changes() {

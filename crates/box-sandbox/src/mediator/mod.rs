@@ -16,6 +16,7 @@ mod keeping;
 mod launch;
 mod object;
 mod open;
+mod placing;
 mod processes;
 mod protected;
 mod rename;

@@ -136,7 +136,7 @@ impl Call<'_> {
                     return Err(self.refuse(
                         FileOperation::WriteContent,
                         &entry.path,
-                        Protection::GitDirectory.reason(),
+                        Protection::GitDirectory.reason_with(", and this file would make a repository"),
                     ));
                 }
                 Found::Object(_) if exclusive => return Err(Errno::EEXIST),

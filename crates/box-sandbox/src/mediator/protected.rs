@@ -1,8 +1,7 @@
 //! Puts vetted content under protected names.
 //!
-//! No sandbox ever holds a writable descriptor of a file with such a name. What git writes there goes
-//! to a file with no name, which gets one only after it is closed and vetted. What is renamed there
-//! is copied, since a descriptor that was opened earlier could still write to the original.
+//! Unless a person allows it, no sandbox holds a writable descriptor of a file with such a name. What git
+//! writes there goes to a file with no name, which gets one only after it is closed and vetted.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -12,19 +11,21 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use box_core::approvals::Context;
 use box_core::protect::{COMMON_DIRECTORY, MAX_SMALL_FILE, Protection};
 use box_core::text::random_hex;
-use box_core::{FileOperation, Outcome, Reason};
+use box_core::{Denial, FileOperation, Outcome, Reason};
 use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat, renameat};
+use nix::sys::signal::kill;
 use nix::sys::stat::{FileStat, Mode, fchmod, fstat};
-use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
+use nix::unistd::{Pid, UnlinkatFlags, linkat, unlinkat};
 
 use super::Mediator;
 use super::call::{Call, Reply, Result};
+use super::judge::Permits;
 use super::object::{Entry, Found, Name, Object, Origin, handle, identity, kind};
-use super::rename::effects;
 use crate::sys;
 
 const MAX_STAGED: usize = 256;
@@ -39,6 +40,9 @@ pub(super) struct Staged {
     staging: Staging,
     /// Read-only.
     file: File,
+    writer: Pid,
+    /// Why a person must be asked, once it is closed and has not passed.
+    doubt: Option<Reason>,
 }
 
 fn content(mut file: &File) -> Result<Vec<u8>> {
@@ -72,6 +76,12 @@ fn unnamed_file(directory: &OwnedFd, mode: Mode) -> Result<File> {
     openat(directory, ".", OFlag::O_TMPFILE | OFlag::O_WRONLY | OFlag::O_CLOEXEC, mode).map(File::from)
 }
 
+fn copy(content: &[u8], mode: u32, entry: &Entry) -> Result<File> {
+    let mut file = unnamed_file(&entry.directory, Mode::empty())?;
+    file.write_all(content).map_err(|error| Errno::try_from(error).unwrap_or(Errno::EIO))?;
+    fchmod(&file, Mode::from_bits_truncate(mode)).map(|()| file)
+}
+
 impl Mediator {
     pub(super) fn was_staged(&self, file: &FileStat) -> bool {
         self.ever_staged.lock().contains(&identity(file))
@@ -99,9 +109,14 @@ impl Mediator {
     }
 
     fn install_copy(&self, content: &[u8], mode: u32, entry: &Entry) -> Result<()> {
-        let mut file = unnamed_file(&entry.directory, Mode::empty())?;
-        file.write_all(content).map_err(|error| Errno::try_from(error).unwrap_or(Errno::EIO))?;
-        fchmod(&file, Mode::from_bits_truncate(mode))?;
+        self.name(&copy(content, mode, entry)?, entry)
+    }
+
+    /// Installs a copy that has the mode and the times of `original`.
+    pub(super) fn install_likeness(&self, content: &[u8], original: &FileStat, entry: &Entry) -> Result<()> {
+        let file = copy(content, original.st_mode, entry)?;
+        let times = [original.st_atime, original.st_atime_nsec, original.st_mtime, original.st_mtime_nsec];
+        sys::file::set_times(file.as_fd(), Some(times))?;
         self.name(&file, entry)
     }
 
@@ -127,39 +142,82 @@ impl Mediator {
     /// Vets and names each staged file that has been closed. A close is not mediated, so this runs
     /// before every call that is, and at the sandbox's end.
     pub(super) fn install_staged(&self, call: Option<&Call>) {
-        self.staged.lock().retain(|Staged { staging: Staging { entry, protection }, file }| {
-            if !sys::file::has_no_writer(file.as_fd()) {
-                return true;
+        let mut staged = self.staged.lock();
+        staged.retain_mut(|own| {
+            if own.doubt.is_none() && sys::file::has_no_writer(own.file.as_fd()) {
+                own.doubt = self.install_vetted(own).err();
+                return own.doubt.is_some();
             }
-            let installed = content(file).map_err(|_| protection.reason()).and_then(|vetted| {
-                self.rules.protections().vet(*protection, &entry.path, &vetted, false)?;
-                // Until now it could have been given another name, and written through that.
-                let _exclusive = self.fixtures.exclusive();
-                let untouched = fstat(file).is_ok_and(|stat| stat.st_nlink == 0)
-                    && sys::file::has_no_writer(file.as_fd());
-                if !untouched || content(file) != Ok(vetted) {
-                    return Err(protection.reason());
-                }
-                self.name(file, entry)
-                    .map_err(|errno| Reason::new("fault", format!("The file could not be saved: {errno}.")))
-            });
-            if let Err(reason) = installed {
-                if *protection == Protection::GitConfig {
-                    self.set_aside(file, entry);
-                }
-                self.undo_removal(&entry.path);
-                let refusal = self.rules.refusal(FileOperation::WriteContent, &entry.path, reason);
-                self.actor.decide(refusal).err().zip(call).map(|(denial, call)| call.explain(&denial));
-            }
-            false
+            true
         });
+        // It is the writer that waits for the answer, for as long as there is one.
+        let is_due = |own: &mut Staged| {
+            own.doubt.is_some()
+                && call.is_none_or(|call| call.tid == own.writer || kill(own.writer, None).is_err())
+        };
+        let doubted: Vec<_> = staged.extract_if(.., is_due).collect();
+        drop(staged);
+        for Staged { staging: Staging { entry, protection }, file, doubt, .. } in doubted {
+            let Err(denial) = self.install_approved(&file, &entry, doubt, call) else { continue };
+            if protection == Protection::GitConfig {
+                self.set_aside(&file, &entry);
+            }
+            self.undo_removal(&entry.path);
+            call.zip(denial).map(|(call, denial)| call.explain(&denial));
+        }
+    }
+
+    fn install_vetted(&self, staged: &Staged) -> std::result::Result<(), Reason> {
+        let Staged { staging: Staging { entry, protection }, file, .. } = staged;
+        let vetted = content(file).map_err(|_| protection.reason())?;
+        self.rules.protections().vet(*protection, &entry.path, &vetted, false)?;
+        // Until now it could have been given another name, and written through that.
+        let _exclusive = self.fixtures.exclusive();
+        let untouched =
+            fstat(file).is_ok_and(|stat| stat.st_nlink == 0) && sys::file::has_no_writer(file.as_fd());
+        if !untouched || content(file) != Ok(vetted) {
+            return Err(protection.reason());
+        }
+        self.name(file, entry).map_err(unsaved)
+    }
+
+    /// Asks about a staged file, if there is a call that can wait, and installs a copy of what was shown.
+    fn install_approved(
+        &self,
+        file: &File,
+        entry: &Entry,
+        question: Option<Reason>,
+        call: Option<&Call>,
+    ) -> std::result::Result<(), Option<Denial>> {
+        let (operation, path) = (FileOperation::WriteContent, &entry.path);
+        let refuse = |errno| self.actor.decide(self.rules.refusal(operation, path, unsaved(errno))).err();
+        let (shown, stat) = (content(file).map_err(refuse)?, fstat(file).map_err(refuse)?);
+        let request = self.rules.request_asking(operation, path, question).ok_or(None)?;
+        let permit = match call {
+            Some(call) => {
+                let difference = || self.rules.protections().difference(path, &shown);
+                let context = || Context { program: call.program(), arguments: Some(difference()) };
+                self.actor.decide_asking(request, context, &|| call.still_wanted().is_ok())
+            }
+            None => self.actor.decide(request),
+        }?;
+        let _exclusive = self.fixtures.exclusive();
+        // Its directory may have moved while the question waited.
+        let entry = self.entry_at(path).ok_or_else(|| refuse(Errno::ENOENT))?;
+        self.install_likeness(&shown, &stat, &entry).map_err(refuse)?;
+        self.rules.protections().after_change();
+        Ok(permit.finish(Outcome::Completed)?)
     }
 }
 
+fn unsaved(errno: Errno) -> Reason {
+    Reason::new("fault", format!("The file could not be saved: {errno}."))
+}
+
 impl Call<'_> {
-    /// Whether the caller is the system's git. Others get a plain refusal at once, which serves them
-    /// better than one after they have written. Nothing else rests on this.
-    fn is_git(&self) -> bool {
+    /// Whether the caller is the system's git. Others are asked about at once, since a refusal then serves
+    /// them better than one after they have written. Nothing else rests on this.
+    pub(super) fn is_git(&self) -> bool {
         self.program_path().is_ok_and(|program| program.ends_with(b"/git"))
     }
 
@@ -184,20 +242,18 @@ impl Call<'_> {
         if flags & OFlag::O_ACCMODE != OFlag::O_WRONLY || !(new_config || marker || self.is_git()) {
             return None;
         }
-        Some(Staging { entry: self.mediator.entry_at(path)?, protection })
+        let could_pass = self.mediator.rules.protections().could_accept(protection, path)
+            && self.mediator.staged.lock().len() < MAX_STAGED;
+        could_pass.then_some(Staging { entry: self.mediator.entry_at(path)?, protection })
     }
 
     pub(super) fn stage(&self, staging: Staging, flags: OFlag, mode: Mode) -> Result<Reply> {
         let (mediator, entry) = (self.mediator, &staging.entry);
-        let acceptable = mediator.rules.protections().could_accept(staging.protection, &entry.path);
-        if acceptable && !matches!(staging.protection, Protection::GitConfig | Protection::GitDirectory) {
+        if !matches!(staging.protection, Protection::GitConfig | Protection::GitDirectory) {
             await_room_in_this_second();
         }
         self.adopt_umask()?;
         let mut permits = self.permits()?;
-        if !acceptable || mediator.staged.lock().len() >= MAX_STAGED {
-            return Err(self.refuse(FileOperation::WriteContent, &entry.path, staging.protection.reason()));
-        }
         permits.need_vetted(FileOperation::WriteContent, &entry.path)?;
         let (writer, file) = permits.perform(Outcome::DescriptorIssued, || {
             // Git reads this one back before it makes another mediated call, and it has one right value.
@@ -211,44 +267,12 @@ impl Call<'_> {
         let number = self.inject(&writer, flags.contains(OFlag::O_CLOEXEC))?;
         // Our own descriptor must be closed before the caller goes on, or it would count as a writer.
         drop(writer);
-        mediator.staged.lock().push(Staged { staging, file });
+        mediator.staged.lock().push(Staged { staging, file, writer: self.tid, doubt: None });
         Ok(Reply::Value(number))
     }
 
-    fn read_regular(&self, file: &Object) -> Result<Vec<u8>> {
+    pub(super) fn read_regular(&self, file: &Object) -> Result<Vec<u8>> {
         if file.is(libc::S_IFREG) { content(&self.mediator.reader(&file.fd)?) } else { Err(Errno::EINVAL) }
-    }
-
-    /// How git changes its configuration. The exclusive lock must be held.
-    pub(super) fn rename_to_config(&self, from: &Entry, to: &Entry, replaces: bool) -> Result<Reply> {
-        let mut permits = self.permits()?;
-        for (operation, at_new) in effects(libc::S_IFREG) {
-            if at_new {
-                permits.need_vetted(operation, &to.path)
-            } else {
-                permits.need(operation, &from.path)
-            }?;
-        }
-        if replaces {
-            permits.need(FileOperation::RemoveFile, &to.path)?;
-        }
-        let source = from.pin()?;
-        let new = self.read_regular(&source)?;
-        let vetted = self.mediator.rules.protections().vet(Protection::GitConfig, &to.path, &new, false);
-        vetted.map_err(|reason| self.refuse(FileOperation::WriteContent, &to.path, reason))?;
-        permits.perform(Outcome::Completed, || {
-            self.mediator.install_copy(&new, source.stat.st_mode, to)?;
-            self.mediator.before_removal(&from.path);
-            unlinkat(&from.directory, from.name.as_os_str(), UnlinkatFlags::NoRemoveDir)
-        })?;
-        Ok(Reply::Done)
-    }
-
-    /// Whether a link under a protected name is one that a checkout is putting back.
-    pub(super) fn restores_link(&self, entry: &Entry, target: &[u8]) -> bool {
-        let protections = self.mediator.rules.protections();
-        let restores = |protection| self.is_git() && protections.vet_link(protection, &entry.path, target);
-        protections.of(&entry.path, true).is_some_and(restores)
     }
 
     /// The lock for adding a name: the exclusive one if that could make a directory a repository.
@@ -259,7 +283,7 @@ impl Call<'_> {
 
     /// If adding `entry` makes its directory a repository, vets the configuration and hooks that
     /// were put there while it was not one. The exclusive lock must be held.
-    pub(super) fn vet_new_repository(&self, entry: &Entry) -> Result<()> {
+    pub(super) fn vet_new_repository(&self, permits: &mut Permits, entry: &Entry) -> Result<()> {
         let protections = self.mediator.rules.protections();
         let Some(directory) = protections.completes_repository(&entry.path) else { return Ok(()) };
         let sibling = |name: &str| {
@@ -282,14 +306,20 @@ impl Call<'_> {
                     hooks.iter().all(|hook| hook.is_ok_and(|hook| harmless(hook.file_name().to_bytes())))
                 });
             if !only_samples {
-                return Err(refuse(Protection::GitHooks.reason()));
+                return Err(refuse(
+                    Protection::GitHooks.reason_with(", so make the repository first and then its hooks"),
+                ));
             }
         }
         let config = sibling("config")?;
         if let Some(stat) = config.stat()?.filter(|stat| kind(stat) != libc::S_IFDIR) {
-            let content =
-                self.read_regular(&config.pin()?).map_err(|_| refuse(Protection::GitConfig.reason()))?;
-            protections.vet(Protection::GitConfig, &config.path, &content, true).map_err(refuse)?;
+            let content = self.read_regular(&config.pin()?).map_err(|_| {
+                refuse(Protection::GitConfig.reason_with(", so it must be a plain file of at most 1 MiB"))
+            })?;
+            let vetted = protections.vet(Protection::GitConfig, &config.path, &content, true);
+            if vetted.is_err() {
+                self.judge_content(permits, &config.path, &content, vetted)?;
+            }
             self.mediator.install_copy(&content, stat.st_mode, &config)?;
         }
         Ok(())

@@ -6,7 +6,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use box_core::paths::within;
-use box_core::protect::Protection;
 use box_core::{FileOperation, Outcome, Reason};
 use nix::dir::{Dir, Type};
 use nix::errno::Errno;
@@ -17,12 +16,13 @@ use super::call::{Call, Reply, Result};
 use super::entries::{placing, removing, require_one_mount};
 use super::judge::Permits;
 use super::object::{Entry, Name, identity, kind};
+use super::placing::Placement;
 
 /// Each level holds a descriptor. A path of PATH_MAX bytes has fewer levels than this.
 const MAX_DEPTH: usize = 2048;
 
 /// What a move of an object of this kind counts as, at its old path (false) and its new one (true).
-pub(super) fn effects(kind: u32) -> [(FileOperation, bool); 4] {
+fn effects(kind: u32) -> [(FileOperation, bool); 4] {
     let reading = if kind == libc::S_IFDIR { FileOperation::Enumerate } else { FileOperation::ReadContent };
     [(FileOperation::Rename, false), (FileOperation::Rename, true), (reading, false), (placing(kind), true)]
 }
@@ -56,18 +56,12 @@ impl Call<'_> {
         }
 
         let protections = self.mediator.rules.protections();
-        if flags != exchange
-            && kind(&moved) == libc::S_IFREG
-            && protections.of(&to.path, false) == Some(Protection::GitConfig)
-            && !points.contains(&from.path)
-            && !points.contains(&to.path)
-        {
-            return self.rename_to_config(&from, &to, replaced.is_some());
-        }
-        let mut permits = self.permits()?;
-        self.judge_move(&mut permits, &from, &to, &moved)?;
+        let (mut permits, mut placements) = (self.permits()?, Vec::new());
+        self.judge_move(&mut permits, &mut placements, &from, &to, &moved)?;
         match replaced {
-            Some(replaced) if flags == exchange => self.judge_move(&mut permits, &to, &from, &replaced)?,
+            Some(replaced) if flags == exchange => {
+                self.judge_move(&mut permits, &mut placements, &to, &from, &replaced)?
+            }
             Some(replaced) => permits.need(removing(kind(&replaced)), &to.path)?,
             None => {}
         }
@@ -76,32 +70,53 @@ impl Call<'_> {
         }
         if replaced.is_some() && flags != exchange {
             self.mediator.before_removal(&to.path);
+            placements.first().inspect(|_| protections.before_removal(&to.path));
         }
         permits.perform(Outcome::Completed, || {
+            placements.iter().try_for_each(|placement| self.secure(placement))?;
             renameat2(&from.directory, from.name.as_os_str(), &to.directory, to.name.as_os_str(), flags)
         })?;
-        if is_directory(&moved) || is_directory(&arriving) {
-            protections.after_move();
+        if is_directory(&moved) || is_directory(&arriving) || !placements.is_empty() {
+            protections.after_change();
         }
         Ok(Reply::Done)
     }
 
-    fn judge_move(&self, permits: &mut Permits, from: &Entry, to: &Entry, moved: &FileStat) -> Result<()> {
-        for (operation, at_new) in effects(kind(moved)) {
-            permits.need(operation, if at_new { &to.path } else { &from.path })?;
-        }
-        self.vet_new_repository(to)?;
+    fn judge_move(
+        &self,
+        permits: &mut Permits,
+        placements: &mut Vec<Placement>,
+        from: &Entry,
+        to: &Entry,
+        moved: &FileStat,
+    ) -> Result<()> {
         let rules = &self.mediator.rules;
+        let against = |operation| rules.protections().against(operation, &to.path);
+        let protection = against(placing(kind(moved))).or_else(|| against(FileOperation::Rename));
+        for (operation, at_new) in effects(kind(moved)) {
+            let path = if at_new { &to.path } else { &from.path };
+            match protection {
+                None => permits.need(operation, path)?,
+                Some(protection) if operation == placing(kind(moved)) => {
+                    placements.push(self.judge_placing(permits, protection, &from.pin()?, path)?)
+                }
+                // One question is enough for a file, which could as well be read and deleted.
+                Some(_) if at_new || kind(moved) == libc::S_IFREG => permits.need_vetted(operation, path)?,
+                Some(_) => permits.need(operation, path)?,
+            }
+        }
+        self.vet_new_repository(permits, to)?;
         if kind(moved) != libc::S_IFDIR || (rules.ignores_tree(&from.path) && rules.ignores_tree(&to.path)) {
             return Ok(());
         }
-        self.judge_beneath(permits, from.directory.as_fd(), &from.name, [&from.path, &to.path], 0)
+        self.judge_beneath(permits, placements, from.directory.as_fd(), &from.name, [&from.path, &to.path], 0)
     }
 
     /// `paths` are the directory's old and new paths.
     fn judge_beneath(
         &self,
         permits: &mut Permits,
+        placements: &mut Vec<Placement>,
         parent: BorrowedFd,
         name: &OsStr,
         paths: [&Path; 2],
@@ -127,11 +142,23 @@ impl Call<'_> {
                 None => kind(&fstatat(&directory, name, AtFlags::AT_SYMLINK_NOFOLLOW).map_err(unknown)?),
             };
             let [old, new] = paths.map(|path| path.join(name));
+            let protections = self.mediator.rules.protections();
+            // What was protected where it came from has been vetted already.
+            let protection = (protections.against(placing(kind), &new))
+                .filter(|&protection| protections.of(&old, kind == libc::S_IFLNK) != Some(protection));
             for (operation, at_new) in effects(kind) {
-                permits.need_beneath(operation, if at_new { &new } else { &old }, &old)?;
+                match protection.filter(|_| operation == placing(kind)) {
+                    Some(protection) => placements.push(self.judge_placing(
+                        permits,
+                        protection,
+                        &self.mediator.pin(&old)?,
+                        &new,
+                    )?),
+                    None => permits.need_beneath(operation, if at_new { &new } else { &old })?,
+                }
             }
             if kind == libc::S_IFDIR {
-                self.judge_beneath(permits, directory.as_fd(), name, [&old, &new], depth + 1)?;
+                self.judge_beneath(permits, placements, directory.as_fd(), name, [&old, &new], depth + 1)?;
             }
         }
         Ok(())

@@ -212,7 +212,7 @@ impl Call<'_> {
         let errand = Errand::Bind { path, umask: self.umask()? };
         let mut permits = self.permits()?;
         permits.need(FileOperation::WriteContent, &entry.path)?;
-        self.vet_new_repository(&entry)?;
+        self.vet_new_repository(&mut permits, &entry)?;
         permits.perform(Outcome::Completed, || {
             self.mediator.errand(&errand, &[socket, directory.as_fd()])?;
             self.mediator.sockets.add(entry.pin()?.fd)
