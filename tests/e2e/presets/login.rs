@@ -58,7 +58,21 @@ impl Server {
             String::from_utf8_lossy(&request.body),
             !request.header("host").contains("anthropic") && !request.header("host").contains("claude"),
         );
-        if request.target.ends_with("/oauth/token") {
+        if request.header("host").ends_with("auth.desktop.kiro.dev") {
+            let renewal = json!({"refreshToken": self.token("Refresh", false)}).to_string();
+            if !matches!(
+                (&*request.target, body == renewal),
+                ("/oauth/token", false) | ("/refreshToken", true)
+            ) {
+                return json_reply(400, json!({}));
+            }
+            (self.issued, self.expired) = (self.issued + 1, false);
+            let (access, refresh) = (self.token("Access", as_jwt), self.token("Refresh", false));
+            return json_reply(
+                200,
+                json!({"accessToken": access, "refreshToken": refresh, "expiresIn": 3600}),
+            );
+        } else if request.target.ends_with("/oauth/token") {
             if !(body.contains("granted")
                 || (body.contains(&self.token("Refresh", false))
                     && body.contains("client_id")
@@ -81,6 +95,7 @@ impl Server {
             {
                 json_reply(401, json!({}))
             }
+            "/chat" => reply(200, "All done."),
             "/echo" => reply(200, request.header("authorization").to_owned()),
             target if target.starts_with("/v1/messages") => model(&[], request),
             target if target.ends_with("/responses") && request.method == "POST" => responses(&[], request),
@@ -105,8 +120,9 @@ fn serve() -> (Project, Arc<Mutex<Server>>, (Mock, RawServer)) {
     (with_agents(project.env("BROWSER", browser.to_str().unwrap())), server, (mock, proxy))
 }
 
-fn logs_in_once_for_every_box(login: &str, turn: &str, host_file: &str) {
+fn logs_in_once_for_every_box(login: &str, turn: &str, host_file: &str) -> Project {
     let (project, server, _mocks) = serve();
+    project.script("~/bin/kiro-cli", include_str!("../programs/kiro.py"));
     project.write(host_file, "the host's own");
     let mut terminal = Terminal::new(&project);
     terminal.enter(&format!("box run -- {login}; echo status $?"));
@@ -128,6 +144,15 @@ fn logs_in_once_for_every_box(login: &str, turn: &str, host_file: &str) {
     let holders = project.outside(&format!("grep -rla {REAL} ~")).succeeds();
     assert!(holders.lines().count() == 1 && holders.ends_with("/tokens.json\n"), "{holders}");
     assert_eq!(project.read(host_file), "the host's own");
+    project
+}
+
+#[test]
+fn a_login_in_a_database_serves_every_box_and_its_conversations_stay_in_one() {
+    let database = "~/.local/share/kiro-cli/data.sqlite3";
+    let project = logs_in_once_for_every_box("~/bin/kiro-cli login", "~/bin/kiro-cli chat", database);
+    let holders = project.outside("grep -rla 'Said while logging in' ~ --include=data.sqlite3").succeeds();
+    assert_eq!(holders.lines().count(), 1, "{holders}");
 }
 
 #[test]

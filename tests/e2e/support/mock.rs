@@ -26,7 +26,8 @@ pub const HOSTS: &str = "model.test api.test other.test host.box.internal";
 const PUBLIC_HOSTS: &str = "far.example github.com registry.npmjs.org pypi.org files.pythonhosted.org \
                             index.crates.io static.crates.io proxy.golang.org api.anthropic.com \
                             platform.claude.com api.openai.com auth.openai.com chatgpt.com \
-                            bedrock-runtime.us-west-2.amazonaws.com";
+                            bedrock-runtime.us-west-2.amazonaws.com prod.us-east-1.auth.desktop.kiro.dev \
+                            runtime.us-east-1.kiro.dev";
 
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 

@@ -126,14 +126,15 @@ impl Config {
             self.agent.hosts.push(HostPattern::parse(host)?);
         }
         for key in &harness.keys {
-            let destination = self.base_url(key, caller)?.unwrap_or_else(|| key.destination.clone());
+            let destinations =
+                self.base_url(key, caller)?.map_or_else(|| key.destinations.clone(), |own| vec![own]);
             let is_set = |route: &Route| route.variable.as_ref() == Some(&key.variable);
             if caller.var(&key.variable).is_some()
                 && !self.routes.iter().any(is_set)
                 && !self.agent.env_pass.contains(&key.variable)
             {
                 let source = Source::Variable(key.variable.clone());
-                self.add_route(Route::of_preset(harness.name, source, Some(key), &[destination])?);
+                self.add_route(Route::of_preset(harness.name, source, Some(key), &destinations)?);
             }
         }
         let aws = Source::aws("", caller, &self.home.real);

@@ -18,7 +18,7 @@ use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
 pub const MAX_SMALL_FILE: u64 = 1 << 20;
 
 /// Opens a regular file whose path has no link in it.
-fn open(path: &Path) -> Option<File> {
+pub(crate) fn open(path: &Path) -> Option<File> {
     let how = OpenHow::new()
         .flags(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK | OFlag::O_NOCTTY)
         .resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
@@ -28,7 +28,7 @@ fn open(path: &Path) -> Option<File> {
         .filter(|file| file.metadata().is_ok_and(|file| file.is_file()))
 }
 
-fn read_up_to(source: impl Read, limit: u64) -> Option<Vec<u8>> {
+pub(crate) fn read_up_to(source: impl Read, limit: u64) -> Option<Vec<u8>> {
     let mut content = Vec::new();
     source.take(limit + 1).read_to_end(&mut content).ok().filter(|&length| length as u64 <= limit)?;
     Some(content)

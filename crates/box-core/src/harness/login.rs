@@ -3,6 +3,7 @@
 //! The gateway keeps the tokens here. The agent saves their placeholders in files of its own format, and those files
 //! are handed on to its other boxes. docs/presets.md describes format 1.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use super::database;
 use crate::git::read;
 use crate::place::{Node, Place};
 
@@ -24,6 +26,9 @@ pub struct Login {
     /// The hosts that give out tokens, and how the path for that ends.
     pub token_hosts: Vec<String>,
     pub token_path: String,
+    /// Where tokens are renewed, by the path that gave them out, if that is another.
+    #[serde(default)]
+    pub renewed_at: BTreeMap<String, String>,
     pub(crate) destinations: Vec<String>,
     /// Paths that would trade the login for another secret.
     #[serde(default)]
@@ -31,6 +36,9 @@ pub struct Login {
     /// Where the agent saves it, below the home. The first has the placeholders.
     #[serde(default)]
     files: Vec<String>,
+    /// If those files are SQLite databases: the tables that hold the login.
+    #[serde(default)]
+    tables: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,6 +82,10 @@ impl LoginStore {
     /// Takes in the files of a new login, and gives a home that has none those that are here.
     pub(crate) fn share(&self, login: &Login, private_home: &Path) -> io::Result<()> {
         let (origin, kept) = (self.0.join("origin"), self.0.join("files"));
+        let read = |path: &Path| match &login.tables[..] {
+            [] => read(path),
+            tables => database::excerpt(path, tables),
+        };
         let copy = |from: &Path, to: &Path| {
             let mut files =
                 login.files.iter().filter_map(|file| Some((to.join(file), read(&from.join(file))?)));

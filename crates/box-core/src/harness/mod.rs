@@ -1,5 +1,6 @@
 //! Presets for particular agents. Each is a file in `presets/`, whose keys are these structures' fields.
 
+mod database;
 mod login;
 mod settings;
 
@@ -51,7 +52,7 @@ pub struct Harness {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Key {
     pub variable: String,
-    pub destination: String,
+    pub destinations: Vec<String>,
     /// The variable with which the user can name another.
     pub base_url: Option<String>,
     /// What its placeholder starts with. That is the same in every run, since agents remember which key they have seen.

@@ -26,6 +26,8 @@ pub(crate) struct TokenRequest {
     secret: Arc<Secret>,
     store: LoginStore,
     home: PathBuf,
+    /// The path at which what it brings is renewed.
+    renewal: String,
     json: bool,
     fields: Fields,
 }
@@ -50,9 +52,12 @@ impl TokenRequest {
             let path = head.uri.path();
             (login.token_hosts.iter().any(|host| host == route.to.host.as_str())
                 && (is_endpoint(path) || box_core::url::aliases(path).iter().any(|own| is_endpoint(own))))
-            .then(|| (credential.secret.clone(), store.clone(), home.clone()))
+            .then(|| {
+                let renewal = login.renewed_at.get(path).map_or(path, String::as_str).to_owned();
+                (credential.secret.clone(), store.clone(), home.clone(), renewal)
+            })
         });
-        let Some((secret, store, home)) = found else { return Ok(None) };
+        let Some((secret, store, home, renewal)) = found else { return Ok(None) };
         let body = upload.whole(MAX_BODY as u64, &gateway.scratch).await?;
         let body = body.ok_or(Refusal::Malformed("a request for a token is over 64 KiB"))?;
         head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
@@ -63,6 +68,7 @@ impl TokenRequest {
             secret,
             store,
             home,
+            renewal,
             json: as_json.is_some(),
             fields: as_json.unwrap_or_else(as_form),
         }))
@@ -90,7 +96,7 @@ impl TokenRequest {
         let body = Limited::new(body, MAX_BODY).collect().await.ok().map(|whole| whole.to_bytes());
         let body = body.ok_or(Refusal::BadReply("a reply with tokens is cut off, or over 64 KiB"))?;
         let (to, path) = (&outbound.route.to, outbound.head.uri.path());
-        let url = format!("https://{}{path}", to.host.with_port(to.port));
+        let url = format!("https://{}{}", to.host.with_port(to.port), self.renewal);
         let tokens = serde_json::from_slice(&body)
             .ok()
             .and_then(|reply| Tokens::new(url, self.json, self.fields, reply));

@@ -143,10 +143,13 @@ impl Tokens {
     fn renew(&mut self, store: &LoginStore, caller: &Caller) -> Result<(), Failure> {
         let ((name, token), mut fields) =
             (find(&self.reply, REFRESH).ok_or("it has no refresh token")?, self.client.clone());
-        fields.insert(
-            if name == REFRESH[0] { "grant_type" } else { "grantType" }.into(),
-            "refresh_token".into(),
-        );
+        // An endpoint that knows no clients does nothing but renew.
+        if name == REFRESH[0] || !fields.is_empty() {
+            fields.insert(
+                if name == REFRESH[0] { "grant_type" } else { "grantType" }.into(),
+                "refresh_token".into(),
+            );
+        }
         fields.insert(name.into(), token.into());
         let pairs = fields.iter().filter_map(|(name, value)| Some((name, value.as_str()?)));
         let (kind, body) = match self.json {
