@@ -69,6 +69,14 @@ pub enum Command {
     },
     /// Show what was decided
     Log(LogOptions),
+    /// Try what this host can enforce, and say how to fix the rest
+    Doctor {
+        /// Print an AppArmor profile that gives this binary user namespaces
+        #[arg(long, conflicts_with = "json")]
+        apparmor: bool,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Show what a running box enforces now
     Status(Format),
     /// Explain why a path or a URL is reachable or not, or the last denials

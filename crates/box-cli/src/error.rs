@@ -10,6 +10,7 @@ use nix::errno::Errno;
 pub const BOX_FAILED: u8 = 125;
 const REFUSED: u8 = 126;
 const MISSING: u8 = 127;
+const KILLED: u8 = 137;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -94,6 +95,10 @@ pub enum Error {
     SupervisorGone(PathBuf),
     #[error("the run ended before its command did")]
     RunEnded,
+    #[error("the run was ended at its limit of {0}\n  fix: raise it in `[limits]`")]
+    Limit(box_core::config::Limits),
+    #[error("no AppArmor profile can name {}\n  fix: install box at a path of letters, digits and `/._-+ `", printable(&.0.to_string_lossy()))]
+    OddPath(PathBuf),
     #[error("{} belongs to another user\n  fix: choose another `box_dir`", .0.display())]
     ForeignDirectory(PathBuf),
 
@@ -138,6 +143,7 @@ impl Error {
             Self::Relayed { status, .. } => *status,
             Self::NotStarted { errno: Errno::ENOENT | Errno::ENOTDIR, .. } => MISSING,
             Self::NotStarted { .. } | Self::NoTool(_) | Self::ToolElsewhere(_) => REFUSED,
+            Self::Limit(_) => KILLED,
             _ => BOX_FAILED,
         }
     }

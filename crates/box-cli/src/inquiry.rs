@@ -127,9 +127,11 @@ impl fmt::Display for Status {
             ),
             format!("network  {}", self.network),
         ];
-        for Sandboxed { run, source, reads_mediated, fit } in &self.sandboxes {
+        for Sandboxed { run, source, reads_mediated, containment, limits, fit } in &self.sandboxes {
             let reads = if *reads_mediated { "reads, changes" } else { "changes" };
             lines.push(format!("run      {run}  {source}  deciding {reads}, launches and traffic"));
+            lines.push(format!("         contained by {}", containment.name()));
+            lines.extend(limits.iter().map(|limits| format!("         limited to {limits}")));
             match fit {
                 Fit::Current => {}
                 Fit::RestartNeeded(why) => lines.push(format!("         restart needed: {why}")),

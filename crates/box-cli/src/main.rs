@@ -5,6 +5,7 @@ mod approve;
 mod arguments;
 mod box_dir;
 mod client;
+mod doctor;
 mod error;
 mod init;
 mod inquiry;
@@ -36,6 +37,10 @@ fn main() -> ExitCode {
     let name = PathBuf::from(words.next().unwrap_or_default());
     if name.as_os_str() == box_sandbox::init::NAME {
         box_sandbox::init::main();
+    }
+    if let Err(errno) = box_sandbox::first::step_aside() {
+        error::say(format_args!("error: cannot stand in as process 1: {errno}"));
+        return BOX_FAILED.into();
     }
     let result = match client::inside::alias(&name) {
         Some(alias) => client::inside::run_alias(&alias, words.collect()),
@@ -117,6 +122,8 @@ fn execute(Arguments { config, name, command }: Arguments) -> Result<u8, Error> 
         Command::Logout { harness } => this.logout(&harness),
         Command::Completions { shell } => manual::completions(shell).map(|()| 0),
         Command::Man => manual::page().map(|()| 0),
+        Command::Doctor { apparmor: true, .. } => doctor::profile().map(|()| 0),
+        Command::Doctor { format, .. } => doctor::examine(format.json),
         Command::Status(format) => this.status(format.json),
         Command::History(HistoryCommand::Reset { yes }) => this.reset(yes),
         Command::Trust { yes } => trust::grant(&this.sources()?, &this.caller, yes).map(|()| 0),

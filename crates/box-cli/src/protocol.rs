@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use box_core::Fit;
 use box_core::approvals::Answer;
-use box_core::config::{Caller, Overrides, Sources};
+use box_core::config::{Caller, Containment, Overrides, Sources};
 use box_core::workbench::Question;
 use box_sandbox::process::Inheritance;
 use serde::{Deserialize, Serialize};
@@ -58,6 +58,9 @@ pub struct Sandboxed {
     pub run: String,
     pub source: String,
     pub reads_mediated: bool,
+    pub containment: Containment,
+    /// Its run's, and what enforces them.
+    pub limits: Option<String>,
     #[serde(flatten)]
     pub fit: Fit,
 }

@@ -482,6 +482,19 @@ pub struct Request {
     /// What the box itself would have a person asked, if the request is otherwise permitted.
     pub(crate) questions: Vec<Reason>,
     pub(crate) process: Option<crate::launch::Process>,
+    pub(crate) correlation: Option<Box<Correlation>>,
+}
+
+/// The sender's own names for a request, which are recorded and which no rule sees.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Correlation {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traceparent: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tracestate: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub jsonrpc_id: Option<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -508,6 +521,7 @@ impl Request {
             answers: None,
             questions: Vec::new(),
             process: None,
+            correlation: None,
         }
     }
 
@@ -569,6 +583,10 @@ impl Request {
 
     pub fn action(&self) -> Action {
         self.action
+    }
+
+    pub fn with_correlation(self, correlation: Option<Correlation>) -> Self {
+        Self { correlation: correlation.map(Box::new), ..self }
     }
 
     pub fn with_answers(self, answers: Option<&Answers>) -> Self {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
+use crate::annex::Annex;
 use crate::config::{Config, Grant, Process, Programs, Right, Role};
 use crate::dev::{UserSecrets, toolchains};
 use crate::paths::{Traced, is_runtime, is_system, resolve_existing, spell, too_broad, within};
@@ -58,8 +59,9 @@ impl FileRules {
         policy: &Policy,
         program: Option<&Traced>,
         committed: Arc<Committed>,
+        annex: Option<Annex>,
     ) -> Self {
-        let (view, grants) = View::new(config, role, process, policy, program);
+        let (view, grants) = View::new(config, role, process, policy, program, annex);
         let found = grants[process.grants.len()..].iter().filter(|_| config.dev.is_some());
         let settings =
             found.clone().flat_map(|grant| toolchains::SETTINGS.map(|name| grant.path.real.join(name)));
@@ -84,7 +86,8 @@ impl FileRules {
                 view.sockets.iter().any(|socket| socket == path)
                     || grants.iter().any(|grant| grant.covers(operation, path))
             };
-            !deny.is_empty()
+            view.annex.is_some()
+                || !deny.is_empty()
                 || policy.tells_apart(operation)
                 || !view.mounts.iter().all(|mount| covered(&mount.path))
         };
@@ -229,17 +232,36 @@ impl FileRules {
             None if is_own || within(path, "/dev") || (is_runtime(path) && !operation.changes()) => {
                 return self.classify(operation, path);
             }
-            None if is_runtime(path) => Reason::new("read_only", "The system's own files are read-only."),
-            None => Reason::new(
-                "invisible",
-                "No grant covers this path, so the host's is not visible in the sandbox.",
-            ),
+            None => self.why_not_lent(path),
         };
         Some(self.refusal(operation, path, reason))
     }
 
+    /// Why the host's `path`, which has no grant, is out of reach.
+    fn why_not_lent(&self, path: &Path) -> Reason {
+        let shared = self.view.annex.is_some() && within(path, "/tmp") && !within(path, &self.view.home);
+        match path {
+            _ if is_runtime(path) || self.view.is_annexed(path) => {
+                Reason::new("read_only", "The system's own files are read-only.")
+            }
+            _ if shared => Reason::new("invisible", "In Landlock mode /tmp is the host's. Use $TMPDIR."),
+            _ => Reason::new(
+                "invisible",
+                "No grant covers this path, so the host's is not visible in the sandbox.",
+            ),
+        }
+    }
+
     /// As [`Self::request`], apart from protected files, and whether or not such operations are stopped.
     pub(crate) fn classify(&self, operation: FileOperation, path: &Path) -> Option<Request> {
+        if self.view.annex.is_some()
+            && self.view.mount_of(path).is_none()
+            && !self.view.lends(operation, path)
+        {
+            return Some(self.refusal(operation, path, self.why_not_lent(path)));
+        }
+        let usual = self.view.usual_path(path);
+        let path = usual.as_deref().unwrap_or(path);
         let matches = |patterns: &[PathPattern]| patterns.iter().any(|p| p.matches(path));
         let labels: Vec<_> =
             self.labels.iter().filter(|(_, globs)| matches(globs)).map(|(name, _)| name.clone()).collect();
@@ -288,6 +310,8 @@ impl FileRules {
 
     /// Whether nothing at or below `path` can be the subject of a request.
     pub fn ignores_tree(&self, path: &Path) -> bool {
+        let usual = self.view.usual_path(path);
+        let path = usual.as_deref().unwrap_or(path);
         self.view.mount_of(path).is_none()
             && self.live.read().watched.is_empty()
             && !(self.labels.iter().flat_map(|(_, globs)| globs).chain(&self.deny).chain(&self.deny_write))

@@ -7,9 +7,14 @@ use crate::source::Mistake;
 
 /// The name by which a sandbox reaches the host's loopback.
 pub const HOST_LOOPBACK: &str = "host.box.internal";
+/// The box's OTLP receiver.
+pub const TELEMETRY_HOST: &str = "telemetry.box.internal";
 
 /// A sandbox's own address, where its resolver listens. All of 198.18.0.0/15 is local there.
 pub const SANDBOX_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+/// The gateway as a proxy. In Landlock mode there is no UDP, without which some programs cannot look a name up.
+pub const PROXY_ADDRESS: std::net::SocketAddrV4 =
+    std::net::SocketAddrV4::new(Ipv4Addr::new(198, 18, 0, 2), 3128);
 pub const SANDBOX_NETMASK: Ipv4Addr = Ipv4Addr::new(255, 254, 0, 0);
 /// The port in a sandbox that outbound connections are steered to.
 pub const GATEWAY_PORT: u16 = 1;

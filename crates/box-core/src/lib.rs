@@ -4,6 +4,7 @@
 //! [`Actor::decide`], and acts on that same value while it holds the [`Permit`].
 #![forbid(unsafe_code)]
 
+pub mod annex;
 pub mod approvals;
 mod clock;
 pub mod config;
@@ -39,7 +40,7 @@ pub mod view;
 pub mod workbench;
 
 pub use denial::{Denial, Reason};
-pub use event::{Action, FileOperation, HttpRequest, Outcome, Request, Standing};
+pub use event::{Action, Correlation, FileOperation, HttpRequest, Outcome, Request, Standing};
 pub use fit::Fit;
 pub use log::{Actor, EventLog, OpenError, Permit, Unwritten};
 pub use ongoing::Ongoing;

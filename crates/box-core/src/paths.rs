@@ -19,6 +19,16 @@ pub const ETC: &str = "\
 /// Directories in `/etc` that carry a version in their name.
 pub const VERSIONED_ETC: &[&str] = &["java", "python3"];
 
+/// The files in `/etc` that are written for each sandbox.
+pub(crate) const OWN_ETC: [&str; 5] =
+    ["/etc/passwd", "/etc/group", "/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf"];
+/// All that a sandbox has of `/sys`.
+pub const CPU_TREE: &str = "/sys/devices/system/cpu";
+pub const DEVICES: [&str; 6] =
+    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+/// What each sandbox has of its own, for as long as it runs.
+pub const SCRATCH: [&str; 2] = ["/tmp", "/dev/shm"];
+
 /// Where distributions keep their bundle of trusted roots.
 pub const SYSTEM_BUNDLES: [&str; 5] = [
     "/etc/ssl/certs/ca-certificates.crt",
@@ -185,12 +195,11 @@ pub fn is_system(path: &Path) -> bool {
 /// Whether every sandbox can read the path, or has one of its own there.
 pub(crate) fn is_runtime(path: &Path) -> bool {
     let in_etc = |rest: &Path| {
-        ETC.split(' ')
-            .chain(["passwd", "group", "hosts", "resolv.conf", "nsswitch.conf"])
-            .any(|name| rest.starts_with(name))
+        ETC.split(' ').any(|name| rest.starts_with(name))
             || VERSIONED_ETC.iter().any(|stem| rest.to_string_lossy().starts_with(stem))
     };
     is_system(path)
+        || OWN_ETC.iter().any(|own| within(path, own))
         || path.strip_prefix("/etc").is_ok_and(in_etc)
         || ["/proc", BOX_MOUNT].iter().any(|tree| within(path, tree))
 }

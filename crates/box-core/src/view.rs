@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::annex::Annex;
 use crate::config::{Config, GIT_CONFIG, Grant, PACKAGE_DIRECTORY, Process, Right, Role, search};
 use crate::dev::identity::Identity;
 use crate::dev::toolchains;
-use crate::paths::{Link, Traced, credential_stores, expand, is_system, too_broad, within};
+use crate::paths::{Link, SCRATCH, Traced, credential_stores, expand, is_system, too_broad, within};
 use crate::policy::{NamedPath, Policy};
 use crate::runtime;
 
@@ -39,6 +40,8 @@ pub struct View {
     pub tools: Vec<PathBuf>,
     /// Read-only files that the host does not have, with their text.
     pub files: Vec<(String, String)>,
+    /// Only in Landlock mode, where nothing is mounted and the mediator alone keeps to this view.
+    pub annex: Option<Annex>,
 }
 
 impl View {
@@ -49,6 +52,7 @@ impl View {
         process: &Process,
         policy: &Policy,
         program: Option<&Traced>,
+        annex: Option<Annex>,
     ) -> (Self, Vec<Grant>) {
         let home = &config.home.real;
         let stores: Vec<_> = credential_stores(home).map(|(_, real)| real).collect();
@@ -88,6 +92,7 @@ impl View {
         // A project's own files must look as they are, and the agent needs its own program and shell.
         let replaceable = |tool: &&Traced| {
             *role == Role::Agent
+                && annex.is_none()
                 && program.is_none_or(|program| program.real != tool.real)
                 && !crate::launch::is_shell(&tool.real)
                 && (is_system(&tool.real) || !mounts.iter().any(|mount| within(&tool.real, &mount.path)))
@@ -113,16 +118,28 @@ impl View {
 
         let private_home = config.private_home(role, process);
         let package = process.package.clone().map(|installed| (installed, home.join(PACKAGE_DIRECTORY)));
-        let files = own_files(config, role, &sockets, &|path| plantable(&Traced::partial(path)));
+        let files =
+            own_files(config, role, &sockets, annex.as_ref(), &|path| plantable(&Traced::partial(path)));
         (
-            Self { home: home.clone(), private_home, package, mounts, links, hidden, sockets, tools, files },
+            Self {
+                home: home.clone(),
+                private_home,
+                package,
+                mounts,
+                links,
+                hidden,
+                sockets,
+                tools,
+                files,
+                annex,
+            },
             grants,
         )
     }
 
     /// The innermost mount that holds `path`.
     pub fn mount_of(&self, path: &Path) -> Option<&Mount> {
-        self.mounts.iter().rfind(|mount| within(path, &mount.path))
+        self.mounts.iter().rfind(|mount| within(path, &mount.path)).filter(|_| !self.is_annexed(path))
     }
 
     pub(crate) fn hides(&self, path: &Path) -> bool {
@@ -131,8 +148,11 @@ impl View {
     }
 
     pub(crate) fn is_scratch(&self, path: &Path) -> bool {
+        if self.annex.is_some() {
+            return self.is_annexed(path) && self.scratch_trees().any(|tree| within(path, tree));
+        }
         self.mount_of(path).is_none()
-            && [Path::new("/tmp"), Path::new("/dev/shm"), &self.home].iter().any(|tree| within(path, tree))
+            && (SCRATCH.iter().any(|tree| within(path, tree)) || within(path, &self.home))
     }
 }
 
@@ -173,6 +193,7 @@ fn own_files(
     config: &Config,
     role: &Role,
     sockets: &[PathBuf],
+    annex: Option<&Annex>,
     plantable: &dyn Fn(&Path) -> bool,
 ) -> Vec<(String, String)> {
     let harnesses = config.harnesses.iter().filter(|_| *role == Role::Agent);
@@ -181,10 +202,11 @@ fn own_files(
         let identity = Identity { home: &config.home.real, workspace: &config.workspace, plantable };
         let signs = dev.ssh_agent.as_ref().is_some_and(|agent| sockets.contains(agent));
         let names = [GIT_CONFIG, "/etc/gitignore"];
+        let ignored = annex.map_or(names[1].into(), |annex| annex.place(names[1]));
         files.extend(names.map(String::from).into_iter().zip(identity.compose(
             &dev.git_files,
             signs,
-            names[1],
+            &ignored.to_string_lossy(),
         )));
     }
     files

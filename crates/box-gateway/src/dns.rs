@@ -3,7 +3,8 @@
 use box_core::host::Host;
 use hickory_proto::op::{Message, MessageType, OpCode, ResponseCode};
 use hickory_proto::rr::{RData, Record, RecordType};
-use tokio::net::UdpSocket;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpStream, UdpSocket};
 
 use crate::directory::Directory;
 
@@ -17,6 +18,17 @@ pub(crate) async fn serve(directory: &Directory, socket: &UdpSocket) {
         {
             let _ = socket.send_to(&reply, client).await;
         }
+    }
+}
+
+/// The same over TCP, which is all that a sandbox has in Landlock mode.
+pub(crate) async fn converse(directory: &Directory, mut stream: TcpStream) -> std::io::Result<()> {
+    stream.set_nodelay(true)?;
+    loop {
+        let mut packet = vec![0; stream.read_u16().await?.into()];
+        stream.read_exact(&mut packet).await?;
+        let reply = answer(directory, &packet).ok_or(std::io::ErrorKind::InvalidData)?;
+        stream.write_all(&[&(reply.len() as u16).to_be_bytes()[..], &reply].concat()).await?;
     }
 }
 

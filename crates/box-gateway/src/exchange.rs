@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use box_core::host::TELEMETRY_HOST;
 use box_core::policy::Sizing;
 use box_core::{Action, HttpRequest, Ongoing, Outcome, Permit, Reason, Request, Standing};
 use hyper::body::Incoming;
@@ -20,6 +21,7 @@ use crate::forward::{Outbound, Unanswered};
 use crate::mcp::Brokered;
 use crate::refusal::Refusal;
 use crate::reply::Reply;
+use crate::telemetry;
 use crate::upload::Upload;
 use crate::upstream::{Leave, Route};
 use crate::websocket::{self, WebSocket};
@@ -197,7 +199,8 @@ impl Client {
             watch(&mut request);
             handshake = Some(request);
         }
-        let mut request = Request::http(&described).with_standing(standing).with_answers(answers.as_ref());
+        let request = Request::http(&described).with_standing(standing).with_answers(answers.as_ref());
+        let mut request = request.with_correlation(telemetry::correlation(&head.headers));
         watch(&mut request);
         // Only once its body has been read is a client seen to give up.
         if answers.is_some() && !metered && (admission.is_none() || gateway.actor.would_ask(&request)) {
@@ -239,6 +242,19 @@ fn fail(permits: Vec<Permit>, refusal: Refusal) -> Refusal {
 impl Exchange {
     async fn forward(self, upload: &mut Upload) -> Answer {
         let Self { client, mut outbound, mut permits, mut brokered, only_websocket } = self;
+        if let Some(receiver) =
+            client.gateway.telemetry.as_ref().filter(|_| outbound.route.to.host.as_str() == TELEMETRY_HOST)
+        {
+            permits.iter_mut().for_each(|permit| permit.set_begun(true));
+            let response =
+                Box::pin(receiver.receive(&outbound.head, upload, &client.gateway.scratch)).await?;
+            let status = response.status().as_u16().into();
+            permits
+                .into_iter()
+                .try_for_each(|permit| permit.finish(Outcome::Status(status)))
+                .map_err(Refusal::Request)?;
+            return Ok(response);
+        }
         if brokered.is_some() {
             let applies = Box::pin(Brokered::applies(&outbound, upload)).await?;
             brokered = brokered.filter(|_| applies);

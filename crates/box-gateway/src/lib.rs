@@ -19,6 +19,7 @@ mod refusal;
 mod reply;
 mod reviewer;
 mod stream;
+mod telemetry;
 mod tunnel;
 mod upload;
 mod upstream;
@@ -48,6 +49,7 @@ use self::directory::{Destination, Directory};
 pub use self::page::Page;
 pub use self::publish::{InnerSocket, Publisher};
 pub use self::reviewer::reviewer;
+pub use self::telemetry::Telemetry;
 use self::upstream::{Pool, Proxies, Trust};
 
 /// Further connections of one sandbox wait until one of these ends.
@@ -69,6 +71,7 @@ pub struct Gateway {
     credentials: Credentials,
     /// The MCP servers that are reached over HTTP.
     servers: Vec<(Remote, Broker)>,
+    telemetry: Option<Arc<Telemetry>>,
     authority: Authority,
     directory: Directory,
     trust: Trust,
@@ -88,6 +91,7 @@ impl Gateway {
         actor: Actor,
         credentials: Credentials,
         servers: Vec<(Remote, Broker)>,
+        telemetry: Option<Arc<Telemetry>>,
         caller: &Caller,
         scratch: PathBuf,
     ) -> Result<Arc<Self>, CertificateError> {
@@ -95,6 +99,7 @@ impl Gateway {
             actor,
             credentials,
             servers,
+            telemetry,
             authority: Authority::new()?,
             directory: Directory::default(),
             trust: Trust::new(caller),
@@ -161,8 +166,37 @@ impl Gateway {
         resolver.set_nonblocking(true)?;
         listener.set_nonblocking(true)?;
         let (resolver, listener) = (UdpSocket::from_std(resolver)?, TcpListener::from_std(listener)?);
-        let accepting = accept(listener, |stream| client::serve(self.clone(), stream));
+        let accepting = accept(listener, |stream| client::serve(self.clone(), stream, None));
         tokio::join!(accepting, dns::serve(&self.directory, &resolver), self.pool.tend()).0
+    }
+
+    /// For a sandbox with no network of its own: what takes each of its connections, with where that was steered to,
+    /// and what serves them until it is dropped.
+    pub fn serve_handed(
+        self: Arc<Self>,
+    ) -> (impl Fn(std::net::TcpStream, SocketAddrV4) + Send + Sync, impl Future<Output = io::Result<()>> + Send)
+    {
+        let (sender, mut handed) =
+            tokio::sync::mpsc::channel::<(std::net::TcpStream, SocketAddrV4)>(MAX_CONNECTIONS);
+        let serve = async move {
+            let mut connections = JoinSet::new();
+            let accepting = async {
+                loop {
+                    tokio::select! {
+                        Some(_) = connections.join_next() => {}
+                        Some((stream, steered)) = handed.recv(), if connections.len() < MAX_CONNECTIONS => {
+                            if let Ok(stream) = stream.set_nonblocking(true).and_then(|()| TcpStream::from_std(stream)) {
+                                connections.spawn(client::serve(self.clone(), stream, Some(steered.into())));
+                            }
+                        }
+                        else => return Ok(()),
+                    }
+                }
+            };
+            tokio::join!(accepting, self.pool.tend()).0
+        };
+        // One that finds no room is closed.
+        (move |stream, steered| drop(sender.try_send((stream, steered))), serve)
     }
 }
 

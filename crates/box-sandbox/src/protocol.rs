@@ -40,8 +40,9 @@ pub(crate) struct Plan {
     pub stops: Stops,
 }
 
-/// The answer to a [`Plan`]. Success comes with: init's pidfd, the root, the seccomp listener, the
-/// errand channel, the resolver's socket, the gateway's, the box's, and the terminal if there is one.
+/// Init's first message, which says whether it has its namespaces, and its answer to a [`Plan`]. That comes with: the
+/// pidfds of init and the workload, the root, the seccomp listener, the errand channel and the box's socket; with
+/// namespaces, the resolver's socket and the gateway's; and the terminal if there is one.
 pub(crate) type Built = Result<(), SetupError>;
 
 /// What a run's client can do to it.

@@ -9,30 +9,41 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
+use box_core::config::Containment;
 use box_core::files::FileRules;
 use box_core::undo::Journal;
 use box_core::{Actor, FileOperation};
 use nix::sys::stat::fstat;
-use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 
 use crate::error::During;
 use crate::filter::Stops;
+use crate::init::annex;
 use crate::mediator::{Mediator, Parts};
 use crate::protocol::{Anchors, Built, Errand, Plan};
-use crate::{Channel, Control, Fixtures, Program, Report, SetupError, Steer, init, sys};
+use crate::tether::{Handle, Tether};
+use crate::{
+    Channel, Control, Fixtures, HandOver, Program, Report, SetupError, Steer, Warden, diagnosis, family,
+    init, landlock_abi, sys,
+};
+
+/// The first version of Landlock that keeps signals in.
+const SCOPED: u32 = 6;
 
 /// A sandbox that is building what it can before it knows what it is for.
 pub struct Starting {
     channel: Channel,
-    _creator: Creator,
+    containment: Containment,
+    is_ready: bool,
+    creator: Creator,
 }
 
-/// The process that creates the namespaces and leaves.
-struct Creator(Child);
+/// The process that creates the namespaces and leaves. In Landlock mode it stays, as init.
+struct Creator(Option<Child>);
 
 impl Drop for Creator {
     fn drop(&mut self) {
-        let _ = self.0.wait();
+        let _ = self.0.as_mut().map(Child::wait);
     }
 }
 
@@ -47,12 +58,13 @@ pub struct Setup {
     pub aliases: Vec<String>,
     pub fixtures: Arc<Fixtures>,
     pub steer: Steer,
+    pub hand_over: HandOver,
 }
 
 /// The sockets inside a sandbox that the supervisor answers on.
 pub struct Endpoints {
-    pub resolver: UdpSocket,
-    pub gateway: TcpListener,
+    /// The resolver's and the gateway's. In Landlock mode each connection is handed over instead.
+    pub network: Option<(UdpSocket, TcpListener)>,
     pub requests: UnixListener,
     /// The outer end of the workload's terminal, if one of its streams was a terminal.
     pub terminal: Option<OwnedFd>,
@@ -61,31 +73,68 @@ pub struct Endpoints {
 /// Dropping it ends every process in the sandbox.
 pub struct Sandbox {
     channel: Channel,
-    init: OwnedFd,
+    tether: Arc<Tether>,
     mediator: Arc<Mediator>,
 }
 
 impl Starting {
-    pub fn new() -> Result<Self, SetupError> {
+    pub fn new(containment: Containment) -> Result<Self, SetupError> {
+        if containment == Containment::Landlock {
+            nix::sys::prctl::set_child_subreaper(true).during("adopting orphans")?;
+        }
         let (channel, theirs) = Channel::pair().during("creating a channel")?;
         let creator = Command::new("/proc/self/exe")
             .arg0(init::NAME)
+            .arg(containment.name())
             .env_clear()
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .spawn()
             .during("starting init")?;
-        Ok(Self { channel, _creator: Creator(creator) })
+        Ok(Self {
+            channel,
+            containment,
+            is_ready: containment == Containment::Landlock,
+            creator: Creator(Some(creator)),
+        })
+    }
+
+    pub fn containment(&self) -> Containment {
+        self.containment
+    }
+
+    /// Waits until it is known whether the host gives it its namespaces.
+    pub fn ready(self) -> Result<Self, SetupError> {
+        if !self.is_ready {
+            self.channel
+                .receive::<Built>()
+                .ok()
+                .flatten()
+                .ok_or(SetupError::Vanished)?
+                .0
+                .map_err(diagnosis::explain)?;
+        }
+        Ok(Self { is_ready: true, ..self })
     }
 
     /// Returns once every layer is verified and the workload's launch is being decided.
-    pub fn start(self, setup: Setup) -> Result<(Sandbox, Endpoints), SetupError> {
-        let Setup { rules, actor, journal, program, streams, anchors, aliases, fixtures, steer } = setup;
+    pub fn start(self, setup: Setup, warden: &Warden) -> Result<(Sandbox, Endpoints), SetupError> {
+        // In this order, so that after a failure the channel is closed before init is waited for.
+        let Self { mut creator, containment, channel, .. } = self.ready()?;
+        let Setup { rules, actor, journal, program, streams, anchors, aliases, fixtures, steer, hand_over } =
+            setup;
+        let shares_host = containment == Containment::Landlock;
+        if shares_host != rules.view().annex.is_some() {
+            return Err(SetupError::Unverified("its rules are for the other mode".into()));
+        }
         let mut inherited = Vec::new();
         for stream in &streams {
             let stat = fstat(stream).during("inspecting a standard stream")?;
+            let is_addressable = |(_, kind)| ![libc::SOCK_STREAM, libc::SOCK_SEQPACKET].contains(&kind);
             if stat.st_mode & libc::S_IFMT == libc::S_IFDIR {
                 return Err(SetupError::DirectoryStream);
+            } else if shares_host && sys::net::kind(stream.as_fd()).is_ok_and(is_addressable) {
+                return Err(SetupError::DatagramStream);
             }
             inherited.push((stat.st_dev, stat.st_ino));
         }
@@ -100,40 +149,41 @@ impl Starting {
             reads: rules.mediates(FileOperation::ReadContent),
             listings: rules.mediates(FileOperation::Enumerate),
             exits: rules.sees_exits(),
+            shares_host,
+            signals: shares_host && landlock_abi()? < SCOPED,
         };
         let plan = Plan { view, program, anchors, aliases, stops };
         // If init has failed already, its own message says more than a broken pipe would.
-        let _ = self.channel.send(&plan, &streams.each_ref().map(AsFd::as_fd));
+        let _ = channel.send(&plan, &streams.each_ref().map(AsFd::as_fd));
         drop(streams);
 
-        let (built, descriptors) =
-            self.channel.receive::<Built>().ok().flatten().ok_or(SetupError::Vanished)?;
+        let (built, descriptors) = channel.receive::<Built>().ok().flatten().ok_or(SetupError::Vanished)?;
         built?;
         let mut descriptors = descriptors.into_iter();
         let mut next = || descriptors.next().ok_or(SetupError::Vanished);
-        let (init, root, listener, errands) = (next()?, next()?, next()?, next()?.into());
-        let endpoints = Endpoints {
-            resolver: next()?.into(),
-            gateway: next()?.into(),
-            requests: next()?.into(),
-            terminal: next().ok(),
-        };
-        let network = sys::net::namespace(endpoints.gateway.as_fd()).during("identifying the network")?;
+        let mut handle = || Handle::new(next()?).during("identifying a process");
+        let (init, workload, root) = (handle()?, handle()?, Arc::new(next()?));
+        let (listener, errands, requests) = (next()?, next()?.into(), next()?.into());
+        let network = if shares_host { None } else { Some((next()?.into(), TcpListener::from(next()?))) };
+        let endpoints = Endpoints { network, requests, terminal: next().ok() };
+        let tether = Arc::new(Tether { containment, init, workload, root });
+        warden.admit(&tether).during("applying the limits")?;
         let parts = Parts {
             listener,
-            root,
+            tether: tether.clone(),
             errands,
-            network,
             inherited,
             rules,
             actor,
             journal,
             fixtures,
             steer,
+            hand_over,
             stops,
         };
-        let mediator = Mediator::start(parts).during("starting the mediator")?;
-        Ok((Sandbox { channel: self.channel, init, mediator }, endpoints))
+        let mediator = Mediator::start(parts, &endpoints)?;
+        creator.0.take_if(|_| shares_host);
+        Ok((Sandbox { channel, tether, mediator }, endpoints))
     }
 }
 
@@ -151,6 +201,11 @@ impl Sandbox {
         report
     }
 
+    /// Whether the caller's sockets can be taken over as they are. A container's usual profile refuses that.
+    pub fn copies_descriptors(&self) -> bool {
+        self.mediator.copies_descriptors
+    }
+
     /// Makes TCP sockets in the sandbox's network, for IPv6 if told so.
     pub fn socket_maker(&self) -> impl Fn(bool) -> io::Result<OwnedFd> + use<> {
         let mediator = self.mediator.clone();
@@ -158,7 +213,7 @@ impl Sandbox {
     }
 
     pub fn kill(&self) {
-        let _ = sys::process::kill(self.init.as_fd());
+        self.tether.cut();
     }
 }
 
@@ -172,8 +227,12 @@ impl AsFd for Sandbox {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         self.kill();
-        // Init can be waited for only once all of its namespace has gone.
-        let _ = waitid(Id::PIDFd(self.init.as_fd()), WaitPidFlag::WEXITED);
+        // Init can be waited for only once all of the sandbox has gone.
+        let ended = waitid(Id::PIDFd(self.tether.init.pidfd.as_fd()), WaitPidFlag::WEXITED);
+        if let Some(own) = self.mediator.annex().filter(|_| !matches!(ended, Ok(WaitStatus::Exited(_, 0)))) {
+            family::end_strays();
+            annex::remove(own);
+        }
         self.mediator.wind_up(None);
         self.mediator.stop();
     }

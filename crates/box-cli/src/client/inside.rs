@@ -1,11 +1,13 @@
 //! `box` inside a sandbox, where it can only ask the supervisor for what the tables offer.
 
 use std::ffi::OsString;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use box_core::config::search;
 use box_core::paths::BOX_MOUNT;
@@ -18,12 +20,26 @@ use crate::error::{During, Error};
 use crate::protocol::Job;
 use crate::supervisor::OPENER;
 
+/// Where the sandbox's own files are, if this is in one. In Landlock mode only an open finds them by their usual path.
+static OWN: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
+    let annexed = || {
+        let file = std::fs::File::open(Path::new(BOX_MOUNT).join(init::CA_CERTIFICATE)).ok()?;
+        Some(std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?.parent()?.to_owned())
+    };
+    let has_socket = |directory: &PathBuf| directory.join(init::SOCKET).exists();
+    Some(BOX_MOUNT.into()).filter(has_socket).or_else(|| annexed().filter(has_socket))
+});
+
 fn own(name: &str) -> PathBuf {
-    Path::new(BOX_MOUNT).join(name)
+    OWN.as_deref().unwrap_or(Path::new(BOX_MOUNT)).join(name)
+}
+
+fn is_binary(path: &Path) -> bool {
+    path.canonicalize().is_ok_and(|real| own(init::BINARY).canonicalize().is_ok_and(|own| own == real))
 }
 
 pub fn is_inside() -> bool {
-    own(init::SOCKET).exists()
+    OWN.is_some()
 }
 
 /// The table's program that this process was run as or in place of, if it was.
@@ -36,7 +52,7 @@ pub fn alias(invoked: &Path) -> Option<PathBuf> {
     } else if own(init::ALIASES).join(name).exists() {
         Some(name.into())
     } else {
-        (image != own(init::BINARY) && identity(&image) == identity(&own(init::BINARY))).then_some(image)
+        (!is_binary(&image) && identity(&image) == identity(&own(init::BINARY))).then_some(image)
     }
 }
 
@@ -79,9 +95,7 @@ pub fn run_alias(name: &Path, args: Vec<OsString>) -> Result<u8, Error> {
         Ending::Disconnected => Err(Error::RunEnded),
         Ending::NotATable => {
             let path = std::env::var_os("PATH").unwrap_or_default();
-            let is_alias =
-                |program: &PathBuf| program.canonicalize().is_ok_and(|real| real.starts_with(BOX_MOUNT));
-            let errno = match search(name.as_ref(), &path).find(|program| !is_alias(program)) {
+            let errno = match search(name.as_ref(), &path).find(|program| !is_binary(program)) {
                 Some(program) => {
                     Errno::try_from(Command::new(program).args(args).exec()).unwrap_or(Errno::EIO)
                 }

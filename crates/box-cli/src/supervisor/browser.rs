@@ -50,12 +50,16 @@ impl Run<'_> {
     }
 
     fn await_callback(&self, port: u16, agent: &Workload) -> Result<(), Error> {
+        let ports = Published { outer: port, inner: port };
+        if self.listens_on_host(ports) {
+            return Ok(());
+        }
         let (runtime, socket) =
             (self.supervisor.runtime()?, Arc::new(agent.sandbox().socket_maker()) as InnerSocket);
         let mut callbacks = self.callbacks.lock();
         let serving = callbacks.0.entry(port).or_default();
         runtime.block_on(serving.shutdown());
-        let bound = Publisher::bind(Published { outer: port, inner: port });
+        let bound = Publisher::bind(ports);
         for publisher in bound.during(format_args!("cannot wait for the browser on port {port}"))? {
             let served = publisher.serve(socket.clone());
             serving.spawn_on(

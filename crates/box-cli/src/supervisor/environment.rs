@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::Path;
 
 use box_core::config::{CA_VARIABLES, Caller};
+use box_core::host::PROXY_ADDRESS;
 use box_core::paths::BOX_MOUNT;
+use box_core::view::View;
 use box_gateway::Credentials;
 use box_sandbox::init;
 use nix::unistd::{User, getuid};
@@ -13,6 +14,8 @@ use nix::unistd::{User, getuid};
 use super::workload::Task;
 
 const INHERITED: [&str; 5] = ["HOME", "TERM", "COLORTERM", "LANG", "TZ"];
+/// By these, programs are told where to put what they would put in `/tmp`.
+const TEMPORARY: [&str; 3] = ["TMPDIR", "TMUX_TMPDIR", "CLAUDE_CODE_TMPDIR"];
 
 pub(super) fn user_name(caller: &Caller) -> String {
     let listed = || Some(User::from_uid(getuid()).ok()??.name);
@@ -38,6 +41,7 @@ pub(super) fn compose(
     task: &Task,
     user: &str,
     credentials: &Credentials,
+    view: &View,
 ) -> Vec<(String, OsString)> {
     let inherited = |name: &String| {
         (INHERITED.contains(&name.as_str())
@@ -52,17 +56,35 @@ pub(super) fn compose(
         .collect();
     env.insert("PATH".into(), caller.search_path().into());
     env.extend(["USER", "LOGNAME"].map(|name| (name.into(), user.into())));
+    if view.annex.is_some() {
+        env.insert("HOME".into(), view.own_home().into());
+        env.extend(TEMPORARY.map(|name| (name.into(), view.place("/tmp").into())));
+        let proxy = format!("http://{PROXY_ADDRESS}");
+        for (name, value) in
+            [("http_proxy", &*proxy), ("https_proxy", &proxy), ("no_proxy", "localhost,127.0.0.1,::1")]
+        {
+            env.extend([name.into(), name.to_uppercase()].map(|name| (name, value.into())));
+        }
+    }
     env.extend(credentials.placeholders().into_iter().map(|(name, value)| (name, value.into())));
     env.extend(task.process.env.iter().map(|(name, value)| (name.clone(), value.into())));
 
-    let own = Path::new(BOX_MOUNT);
+    // A program may look for such a file before it opens it, and only an open is led to the annex.
+    for value in env.values_mut().filter(|value| view.files.iter().any(|(path, _)| **value == **path)) {
+        *value = view.place(&value).into();
+    }
+
+    let own = view.place(BOX_MOUNT);
     if task.aliases.iter().any(|alias| alias == super::OPENER) {
         env.insert("BROWSER".into(), own.join(init::ALIASES).join(super::OPENER).into());
     }
     env.extend(CA_VARIABLES.iter().map(|name| (name.to_string(), own.join(init::CA_CERTIFICATE).into())));
     // Any Java reads this, wherever its own trust store is. The user's options come later, and win.
     let java = env.entry("JAVA_TOOL_OPTIONS".into()).or_default();
-    let store = format!("-Djavax.net.ssl.trustStore={BOX_MOUNT}/{}", init::JAVA_TRUST_STORE);
+    let mut store = format!("-Djavax.net.ssl.trustStore={}", own.join(init::JAVA_TRUST_STORE).display());
+    store.extend(
+        view.annex.iter().map(|annex| format!(" -Djava.io.tmpdir={}", annex.place("/tmp").display())),
+    );
     *java =
         if java.is_empty() { store.into() } else { [store.as_ref(), java.as_os_str()].join(" ".as_ref()) };
     let count =

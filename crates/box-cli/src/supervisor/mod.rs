@@ -3,6 +3,7 @@
 //! The first client starts it, and it ends with the last.
 
 mod browser;
+mod containment;
 mod ending;
 mod environment;
 mod package;
@@ -23,13 +24,13 @@ use std::time::Duration;
 
 use box_core::EventLog;
 use box_core::approvals::{self, Asker};
-use box_core::config::Config;
+use box_core::config::{Config, Containment};
 use box_core::policy::thread;
 use box_core::records::{Records, files};
 use box_core::undo::{Journal, Store};
 use box_core::workbench::Player;
-use box_gateway::Secrets;
-use box_sandbox::{Channel, Fixtures, Starting};
+use box_gateway::{Secrets, Telemetry};
+use box_sandbox::{Channel, Fixtures, Starting, Warden};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use parking_lot::Mutex;
 use tokio::runtime::Runtime;
@@ -162,14 +163,14 @@ impl Supervisor {
 
     fn attend(&self, client: &Channel, leftovers: &mut Leftovers) -> Result<Event, Error> {
         // For the client that has started the box this comes first, so that the kernel builds namespaces while the policy loads.
-        let starting = (*self.clients.lock() == Some(1)).then(Starting::new);
+        let starting = (*self.clients.lock() == Some(1)).then(|| Starting::new(Containment::Namespaces));
         let (version, _) = receive::<String>(client)?;
         if version != VERSION {
             return Err(Error::OtherVersion { running: VERSION, ours: version });
         }
         match receive(client)? {
             (Errand::Run(opening, start), streams) => {
-                self.run(starting.unwrap_or_else(Starting::new), *opening, &start, streams, client, leftovers)
+                self.run(starting.transpose()?, *opening, &start, streams, client, leftovers)
             }
             (Errand::Status, _) => {
                 answer(self.loaded.lock().as_ref().map(Loaded::status).unwrap_or_default())
@@ -206,7 +207,7 @@ impl Supervisor {
 
     fn run(
         &self,
-        starting: Result<Starting, box_sandbox::SetupError>,
+        starting: Option<Starting>,
         opening: Opening,
         start: &Start,
         streams: Vec<OwnedFd>,
@@ -214,15 +215,22 @@ impl Supervisor {
         leftovers: &mut Leftovers,
     ) -> Result<Event, Error> {
         client.send(&Event::Accepted, &[]).during("the client has gone")?;
-        let (origin, log) = &self.join(opening, |notice| drop(client.send(&Event::Notice(notice), &[])))?;
+        let tell = |notice| drop(client.send(&Event::Notice(notice), &[]));
+        let (origin, log) = &self.join(opening, tell)?;
         let Origin { config, caller, overrides, .. } = &**origin;
+        let starting = containment::choose(config.containment, starting, tell)?;
         let secrets = Secrets::new(&config.routes, caller, config.untrusted(&log.policy(), caller)?);
         let records = Arc::new(Records::create(&self.box_dir.records(), config.log_size)?);
         records.flags(overrides, &caller.cwd)?;
         leftovers.log_size = Some(config.log_size);
         let asker = self.asker(origin, &secrets, &records, start.attended.then_some(client))?.into();
+        let telemetry =
+            Telemetry::start(config, &secrets, caller, log, records.run(), self.runtime()?.handle())?;
         let run = Run {
             supervisor: self,
+            containment: starting.containment(),
+            warden: Warden::new(config.limits),
+            telemetry,
             origin,
             config,
             caller,
@@ -235,22 +243,26 @@ impl Supervisor {
             callbacks: Mutex::default(),
         };
         let mode = TerminalMode::of(&streams);
-        let ended = run.execute(starting?, start, three_streams(streams)?, client, &mut leftovers.sandbox);
+        let streams = three_streams(streams)?;
+        let execute = || run.execute(starting, start, streams, client, &mut leftovers.sandbox);
+        let (ended, reached) = run.warden.over(execute).during("cannot watch the limits")?;
         if matches!(ended, Err(Error::RunEnded)) {
-            mode.into_iter().for_each(TerminalMode::restore);
+            mode.into_iter().filter(|_| reached.is_none()).for_each(TerminalMode::restore);
             // Its processes are still dying, and the journal must see what they have left.
             leftovers.sandbox = None;
         }
+        let ended = reached.map_or(ended, |limits| Err(Error::Limit(limits)));
         log.desk().into_iter().for_each(|desk| desk.shelves.forget(Some(run.records.run())));
         let status = match &ended {
             Ok(Event::Exited { status }) => Some(*status),
             Ok(_) | Err(Error::RunEnded) => None,
             Err(error) => Some(error.status()),
         };
-        if let Err(error) = run.records.end(status.map(i32::from)) {
+        if let Err(error) = run.records.end(status.map(i32::from), reached.map(|limits| limits.to_string())) {
             tracing::error!("{error}");
         }
         run.conclude(start.is_narrated(), client);
+        run.telemetry.iter().flat_map(|own| own.finish()).for_each(tell);
         ended
     }
 

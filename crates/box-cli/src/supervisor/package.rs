@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::PipeWriter;
 
-use box_core::config::{PACKAGE_DIRECTORY, Process, Role, Server};
+use box_core::config::{Containment, PACKAGE_DIRECTORY, Process, Role, Server};
 use box_sandbox::{Channel, Starting};
 
 use super::run::Run;
@@ -25,8 +25,14 @@ impl Run<'_> {
         let mut process = server.process.clone();
         let Some(package) = &server.package else { return Ok(process) };
         let (home, role) = (&self.config.home.real, Role::Installer(name.into()));
-        let installer = package.installer(&process, self.caller, home);
-        let installer_home = self.config.private_home(&role, &installer);
+        // What is installed knows its own path, so each mode has its own copy.
+        let mounted = self.containment == Containment::Namespaces;
+        let install_in = |own_home| package.installer(&process, self.caller, home, own_home);
+        let instance = install_in(if mounted { home } else { &self.config.box_dir });
+        let installer_home = self.config.private_home(&role, &instance);
+        let own_home = if mounted { home } else { &installer_home };
+        let mut installer = install_in(own_home);
+        installer.instance = instance.instance;
         create_private(&installer_home)?;
         // Beside that home, so that only a finished installation can have made it.
         let marker = installer_home.with_added_extension("fetched");
@@ -40,7 +46,7 @@ impl Run<'_> {
                 role,
                 process: &installer,
                 words,
-                cwd: home.clone(),
+                cwd: own_home.clone(),
                 aliases: Vec::new(),
                 secrets: Vec::new(),
             };
@@ -51,15 +57,20 @@ impl Run<'_> {
                     errors.try_clone()?.into(),
                 ])
             };
-            let workload =
-                self.launch(Starting::new()?, task, start, streams().during("cannot create a pipe")?)?;
+            let workload = self.launch(
+                Starting::new(self.containment)?,
+                task,
+                start,
+                streams().during("cannot create a pipe")?,
+            )?;
             if !matches!(workload.attend(client, drop)?, Event::Exited { status: 0 }) {
                 return Err(Error::NotFetched(name.into()));
             }
             File::create(&marker).during(marker.display())?;
         }
         let installed = installer_home.join(PACKAGE_DIRECTORY);
-        process.command = package.command(&installed, home).ok_or_else(|| Error::NoProgram(name.into()))?;
+        process.command =
+            package.command(&installed, own_home).ok_or_else(|| Error::NoProgram(name.into()))?;
         (process.package, process.interpreter) = (Some(installed), package.interpreter());
         Ok(process)
     }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use box_core::config::Containment;
+use box_core::network::Published;
 use box_gateway::{InnerSocket, Publisher};
 use box_sandbox::{Channel, Sandbox};
 use tokio::task::JoinSet;
@@ -25,7 +27,7 @@ impl Run<'_> {
         let mut ports = Ports { supervisor, numbers: Vec::new(), bound: Vec::new(), serving: JoinSet::new() };
         for &port in &self.config.publish {
             let mut published = supervisor.published.lock();
-            if ports.numbers.contains(&port.outer) {
+            if ports.numbers.contains(&port.outer) || self.listens_on_host(port) {
                 continue;
             } else if published.contains(&port.outer) {
                 let notice = format!("port {} stays published for another run of this box", port.outer);
@@ -39,6 +41,11 @@ impl Run<'_> {
             published.push(port.outer);
         }
         Ok(ports)
+    }
+
+    /// Whether the sandbox's own listener is at that port of the host's.
+    pub(super) fn listens_on_host(&self, port: Published) -> bool {
+        self.containment == Containment::Landlock && port.outer == port.inner
     }
 }
 

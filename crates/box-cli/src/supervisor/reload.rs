@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use box_core::config::{Caller, Config, Overrides, Process, Role, Sources};
+use box_core::config::{Caller, Config, Containment, Overrides, Process, Role, Sources};
 use box_core::files::FileRules;
 use box_core::paths::Traced;
 use box_core::policy::Policy;
@@ -38,6 +38,7 @@ pub(super) struct Member {
     pub actor: Actor,
     /// To the thread that attends it.
     pub news: Channel,
+    pub limits: Option<String>,
     pub fit: Mutex<Fit>,
 }
 
@@ -71,8 +72,15 @@ impl Member {
     /// Applies what can be applied, and pauses the sandbox if that is not enough.
     fn refit(&self, sources: &Sources, policy: &Policy) {
         let Self { origin, role, process, .. } = self;
-        let fresh =
-            FileRules::new(&origin.config, role, process, policy, self.program.as_ref(), Arc::default());
+        let fresh = FileRules::new(
+            &origin.config,
+            role,
+            process,
+            policy,
+            self.program.as_ref(),
+            Arc::default(),
+            self.rules.view().annex.clone(),
+        );
         let mut fit = self.rules.adapt(&fresh);
         let network = match origin.under(sources) {
             Ok(config) => {
@@ -232,6 +240,12 @@ impl Loaded {
             run: member.records.run().into(),
             source: member.role.to_string(),
             reads_mediated: member.rules.mediates(box_core::FileOperation::ReadContent),
+            containment: if member.rules.view().annex.is_some() {
+                Containment::Landlock
+            } else {
+                Containment::Namespaces
+            },
+            limits: member.limits.clone(),
             fit: member.fit.lock().clone(),
         };
         Status {

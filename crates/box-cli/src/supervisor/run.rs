@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use box_core::EventLog;
 use box_core::approvals::Asker;
-use box_core::config::{Caller, Config, Role};
+use box_core::config::{Caller, Config, Containment, Role};
 use box_core::protect::Committed;
 use box_core::records::Records;
 use box_core::tracked::TrackedSecrets;
 use box_core::undo::Journal;
-use box_gateway::Secrets;
-use box_sandbox::{Channel, Sandbox, Starting};
+use box_gateway::{Secrets, Telemetry};
+use box_sandbox::{Channel, Sandbox, Starting, Warden};
 
 use parking_lot::Mutex;
 
@@ -29,6 +29,9 @@ const MAX_REQUESTS: usize = 128;
 
 pub(super) struct Run<'a> {
     pub supervisor: &'a Supervisor,
+    pub containment: Containment,
+    pub warden: Warden,
+    pub telemetry: Option<Arc<Telemetry>>,
     pub origin: &'a Arc<Origin>,
     pub config: &'a Config,
     pub caller: &'a Caller,
@@ -151,7 +154,13 @@ impl Run<'_> {
             return answer(self.open_page(url, agent, client)?);
         }
         match tables::task_for(self.config, &start.job)? {
-            Some(task) => self.start_table(Starting::new()?, task, &start, three_streams(streams)?, client),
+            Some(task) => self.start_table(
+                Starting::new(self.containment)?,
+                task,
+                &start,
+                three_streams(streams)?,
+                client,
+            ),
             None => Ok(Event::NotATable),
         }
     }

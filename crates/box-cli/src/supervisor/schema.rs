@@ -75,7 +75,7 @@ impl Run<'_> {
     ) -> Tools {
         with_errors(stderr, client, |errors| {
             let (_workload, output, input) =
-                self.start_server(Starting::new()?, name, start, &errors, client)?;
+                self.start_server(Starting::new(self.containment)?, name, start, &errors, client)?;
             self.supervisor.runtime()?.block_on(async {
                 let output = Receiver::from_owned_fd(output.into()).during("cannot create a pipe")?;
                 let input = Sender::from_owned_fd(input.into()).during("cannot create a pipe")?;

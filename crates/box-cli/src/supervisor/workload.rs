@@ -6,7 +6,8 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use box_core::config::{Process, Remote, Role, search};
+use box_core::annex::Annex;
+use box_core::config::{Containment, Process, Remote, Role, search};
 use box_core::files::FileRules;
 use box_core::launch::is_general_purpose;
 use box_core::paths::{BOX_MOUNT, Traced};
@@ -69,8 +70,10 @@ impl Run<'_> {
         let args: Vec<_> = task.words.iter().map(|word| credentials.conceal(word.clone())).collect();
         let name = args.first().ok_or(Error::NoCommand)?.clone();
         let shown = name.to_string_lossy().into_owned();
+        let annex = (self.containment == Containment::Landlock).then(Annex::new).transpose();
+        let annex = annex.during("cannot name the sandbox's directory")?;
         let path = self
-            .find_program(&name, &task)
+            .find_program(&name, &task, annex.as_ref())
             .ok_or(Error::NotStarted { program: shown.clone(), errno: Errno::ENOENT })?;
         let executable = |program: &Traced| {
             nix::unistd::access(&program.real, nix::unistd::AccessFlags::X_OK).is_ok()
@@ -85,6 +88,7 @@ impl Run<'_> {
             &policy,
             on_host.as_ref(),
             self.committed.clone(),
+            annex,
         ));
         let actor =
             Actor::new(self.log.clone(), self.records.clone(), source, network, Some(self.asker.clone()));
@@ -98,16 +102,18 @@ impl Run<'_> {
             rules: rules.clone(),
             actor: actor.clone(),
             news: teller,
+            limits: self.warden.describe(),
             fit: Default::default(),
         });
         self.supervisor.loaded.lock().iter_mut().for_each(|loaded| loaded.enrol(&member, &policy));
 
         let user = environment::user_name(self.caller);
-        let env = environment::compose(self.caller, &task, &user, &credentials);
+        let env = environment::compose(self.caller, &task, &user, &credentials, rules.view());
         let gateway = self.gateway(&actor, credentials)?;
         let box_gateway::Anchors { pem, jks } = gateway.anchors();
         let steering = gateway.clone();
-        let (sandbox, endpoints) = starting.start(Setup {
+        let (hand_over, handed) = gateway.clone().serve_handed();
+        let setup = Setup {
             rules,
             actor,
             journal: self.journal.clone(),
@@ -125,8 +131,14 @@ impl Run<'_> {
             aliases: task.aliases,
             fixtures: self.supervisor.fixtures.clone(),
             steer: Box::new(move |destination, program| steering.steer(destination, program)),
-        })?;
-        let serving = self.supervisor.runtime()?.spawn(gateway.serve(endpoints.resolver, endpoints.gateway));
+            hand_over: Box::new(hand_over),
+        };
+        let (sandbox, endpoints) = starting.start(setup, &self.warden)?;
+        let runtime = self.supervisor.runtime()?;
+        let serving = match endpoints.network {
+            Some((resolver, listener)) => runtime.spawn(gateway.serve(resolver, listener)),
+            None => runtime.spawn(handed),
+        };
         Ok(Workload {
             sandbox,
             member,
@@ -148,10 +160,17 @@ impl Run<'_> {
             )
         };
         let servers = self.config.remotes.iter().map(brokered).collect();
-        Ok(Gateway::new(actor.clone(), credentials, servers, self.caller, box_dir.private())?)
+        Ok(Gateway::new(
+            actor.clone(),
+            credentials,
+            servers,
+            self.telemetry.clone(),
+            self.caller,
+            box_dir.private(),
+        )?)
     }
 
-    fn find_program(&self, name: &OsStr, task: &Task) -> Option<PathBuf> {
+    fn find_program(&self, name: &OsStr, task: &Task, annex: Option<&Annex>) -> Option<PathBuf> {
         if let Some((path, _)) = &task.process.program {
             return Some(path.clone());
         }
@@ -160,7 +179,8 @@ impl Run<'_> {
         }
         let stands_for_table = |alias: &String| name == alias.as_str() && !is_general_purpose(alias);
         if name == "box" || task.aliases.iter().any(stands_for_table) {
-            return Some(Path::new(BOX_MOUNT).join(init::ALIASES).join(name));
+            let alias = Path::new(BOX_MOUNT).join(init::ALIASES).join(name);
+            return Some(annex.map(|annex| annex.place(&alias)).unwrap_or(alias));
         }
         let search_path = task.process.env.get("PATH").map_or(self.caller.search_path(), OsStr::new);
         // The supervisor's own working directory is the root.

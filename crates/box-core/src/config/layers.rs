@@ -4,19 +4,21 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, Config, FILE_NAME, Loader, Process, Sources, raw};
+use super::{Caller, Config, Containment, FILE_NAME, Loader, Process, Sources, raw};
 use crate::network::Mode;
 use crate::paths::{Traced, credential_stores, resolve_existing, within};
 use crate::{LoadError, SourceFile};
 
 /// What a layer may set.
-const SHARED: [&str; 15] = [
+const SHARED: [&str; 18] = [
     "agent.env",
     "agent.env_pass",
     "agent.filesystem",
     "agent.sockets",
     "approvals",
+    "containment",
     "labels",
+    "limits",
     "log.reads",
     "network.allow",
     "network.allow_private",
@@ -25,15 +27,19 @@ const SHARED: [&str; 15] = [
     "network.passthrough",
     "policy",
     "presets",
+    "telemetry",
     "undo.max_size",
 ];
 /// What is read of a file that is not trusted. Of the grants and the mode, only what narrows the defaults is used.
-const TIGHTENING: [&str; 9] = [
+const TIGHTENING: [&str; 12] = [
     "agent.filesystem.deny",
     "agent.filesystem.deny_write",
     "agent.filesystem.read",
     "agent.filesystem.write",
     "labels",
+    "limits.memory",
+    "limits.processes",
+    "limits.time",
     "log.reads",
     "network.deny",
     "network.mode",
@@ -174,7 +180,14 @@ impl Config {
             // Its paths are the file's own, not each workspace's.
             let beside = Loader { base: file.path.parent().unwrap_or(&home), ..loader };
             self.approvals = beside.approvals(&document.approvals, self.approvals.clone())?;
+            self.telemetry.extend(beside.sinks(&document.telemetry, &self.box_dir)?);
             self.presets.extend(loader.presets(&document.presets)?);
+            self.limits = self.limits.and(loader.limits(&document.limits)?);
+            // Whoever demands namespaces has them.
+            self.containment = match (self.containment, loader.containment(&document.containment)?) {
+                (Some(Containment::Landlock) | None, Some(layers)) => Some(layers),
+                (own, _) => own,
+            };
             self.log_reads |= document.log.reads;
             self.undo_size = loader.size(&document.undo.max_size, self.undo_size, 0)?;
             for label in loader.labels(&document, &workspace)? {

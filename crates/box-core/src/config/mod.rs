@@ -2,6 +2,7 @@
 
 mod approvals;
 mod caller;
+mod confinement;
 mod egress;
 mod layers;
 mod loader;
@@ -14,6 +15,7 @@ mod raw;
 mod secret;
 mod server;
 mod sources;
+mod telemetry;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::ffi::OsStrExt;
@@ -23,6 +25,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::approvals::{Approvals, Reviewer, ReviewerKind};
 pub use self::caller::{Caller, search};
+pub use self::confinement::{Containment, Limits};
 pub use self::egress::{Placement, Route};
 use self::loader::Loader;
 pub use self::package::{PACKAGE_DIRECTORY, Package};
@@ -33,8 +36,9 @@ pub(crate) use self::raw::parse_toml;
 pub use self::secret::{CommandError, Source, Untrusted};
 pub use self::server::{AdHoc, Remote, Server, parse_duration, script_of};
 pub use self::sources::Sources;
+pub use self::telemetry::{Sink, Target};
 use crate::harness::Harness;
-use crate::host::HostPattern;
+use crate::host::{HostPattern, TELEMETRY_HOST};
 use crate::network::{Mode, Network, Published};
 use crate::paths::{Traced, expand, resolve_existing, within};
 use crate::pattern::PathPattern;
@@ -91,6 +95,10 @@ pub struct Config {
     pub approvals: Approvals,
     /// The most that is kept for undo, in bytes.
     pub undo_size: u64,
+    /// `None` leaves it to the host.
+    pub containment: Option<Containment>,
+    pub limits: Limits,
+    pub telemetry: Vec<Sink>,
     pub presets: BTreeSet<String>,
     pub harnesses: Vec<Harness>,
     pub(crate) dev: Option<presets::Dev>,
@@ -277,7 +285,6 @@ impl Config {
                 )?;
             }
             loader.refuse_server_keys(&document.agent)?;
-            loader.choice(&document.containment.mode, &["auto", "namespaces"], &["landlock"])?;
 
             let state = vec![
                 box_dir.clone(),
@@ -324,6 +331,9 @@ impl Config {
                 dev: None,
                 asks_about_hosts: false,
                 undo_size: DEFAULT_UNDO_SIZE,
+                containment: loader.containment(&document.containment)?,
+                limits: loader.limits(&document.limits)?,
+                telemetry: loader.sinks(&document.telemetry, &box_dir)?,
                 dormant: if sources.untrusted { loader.server_names() } else { Vec::new() },
                 user_directory: caller.config_root()?,
                 log_reads: document.log.reads,
@@ -360,6 +370,7 @@ impl Config {
                 config.apply_presets(narrowed, caller)?;
             }
             config.apply(overrides, caller)?;
+            config.settle_telemetry();
             config.bind(&denials);
             Ok(config)
         })
@@ -439,7 +450,7 @@ impl Config {
     }
 
     /// The box's directory of records, history and pins.
-    pub(crate) fn private(&self) -> PathBuf {
+    pub fn private(&self) -> PathBuf {
         self.box_dir.join(PRIVATE)
     }
 
@@ -471,6 +482,9 @@ impl Config {
             network.allow_private.extend(registries.chain(process.hosts.iter().cloned()));
         }
         network.allow.extend(process.hosts.iter().cloned());
+        network.allow.extend(
+            HostPattern::parse(TELEMETRY_HOST).ok().filter(|_| self.may_send_telemetry(role, process)),
+        );
         network
     }
 }

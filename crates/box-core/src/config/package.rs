@@ -108,8 +108,9 @@ impl Package {
     }
 
     /// The sandbox that installs it, which has no grant, secret or variable of the server's.
-    pub fn installer(&self, server: &Process, caller: &Caller, home: &Path) -> Process {
-        let directory = home.join(PACKAGE_DIRECTORY).to_string_lossy().into_owned();
+    /// It finds its own home at `own_home`.
+    pub fn installer(&self, server: &Process, caller: &Caller, home: &Path, own_home: &Path) -> Process {
+        let directory = own_home.join(PACKAGE_DIRECTORY).to_string_lossy().into_owned();
         let mut process = Process { programs: Programs::Any, ..Process::default() };
         let setting =
             |name: &str| server.env.get(name).cloned().or_else(|| Some(caller.var(name)?.to_str()?.into()));

@@ -138,16 +138,15 @@ impl Loader<'_> {
         if let Some(contain) = raw.network.contain_egress.as_ref().filter(|on| !on.get_ref()) {
             return Err(self.unimplemented(contain, "`contain_egress = false`"));
         }
-        if let Some(word) = raw.command.iter().find(|word| word.get_ref().contains("${OTEL_")) {
-            return Err(self.unimplemented(word, "expanding telemetry variables"));
-        }
         for text in raw.command.iter().chain(raw.env.values()) {
             self.require(text, !text.get_ref().contains('\0'), "it holds a NUL", "remove it")?;
         }
         for name in raw.env.keys().chain(&raw.env_pass) {
             self.variable(name)?;
         }
-        let mut command: Vec<_> = raw.command.iter().map(|word| word.get_ref().clone()).collect();
+        let program = raw.command.iter().take(1).map(|word| Ok(word.get_ref().clone()));
+        let words = program.chain(raw.command.iter().skip(1).map(|word| self.expand_telemetry(word)));
+        let mut command = words.collect::<Result<Vec<_>, _>>()?;
         if let Some(program) = command.first_mut().filter(|program| program.contains('/')) {
             *program = self.path(program).to_string_lossy().into_owned();
         }

@@ -16,14 +16,10 @@ const UNIMPLEMENTED: &[&str] = &[
     "egress.*.backends",
     "experimental-features",
     "gateway",
-    "limits.memory",
-    "limits.processes",
-    "limits.time",
     "mcp.*.argument_wildcards",
     "mcp.*.backends",
     "mcp.*.ingress",
     "secret-source",
-    "telemetry",
     "tool.*.grammar",
     "tool.*.ingress",
 ];
@@ -55,13 +51,34 @@ pub(super) struct Document {
     pub presets: Vec<Text>,
     pub approvals: Approvals,
     pub containment: Containment,
-    #[serde(rename = "limits")]
-    _limits: Empty,
+    pub limits: Limits,
+    pub telemetry: Table<Telemetry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Telemetry {
+    pub kind: Text,
+    pub destination: Text,
+    pub include: Option<Spanned<Vec<Text>>>,
+    pub secret: Option<HeaderSecret>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct HeaderSecret {
+    #[serde(rename = "ref")]
+    pub reference: Text,
+    pub header: Option<Text>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Empty {}
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Limits {
+    pub memory: Option<Text>,
+    pub processes: Option<Spanned<i64>>,
+    pub time: Option<Text>,
+}
 
 #[derive(Deserialize)]
 #[serde(untagged, deny_unknown_fields, expecting = "expected a path, or a table with `source`")]

@@ -160,7 +160,14 @@ impl Config {
             self.mcp.values().flat_map(|server| &server.secrets).map(|(_, source, place)| (source, place));
         let reviewer =
             self.approvals.reviewer.iter().flat_map(|own| &own.source).map(|(source, place)| (source, place));
-        self.routes.iter().map(|route| (&route.source, &route.place)).chain(given).chain(reviewer)
+        let sinks =
+            self.telemetry.iter().flat_map(|own| &own.secret).map(|(_, source, place)| (source, place));
+        self.routes
+            .iter()
+            .map(|route| (&route.source, &route.place))
+            .chain(given)
+            .chain(reviewer)
+            .chain(sinks)
     }
 
     /// The variables of `box` that hold a secret.

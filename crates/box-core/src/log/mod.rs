@@ -203,7 +203,9 @@ impl EventLog {
         let state = &mut *self.state.lock();
         let Some(private) = &self.private else { return Ok(()) };
         let records = Records::create(&files::directory(private), u64::MAX)?;
-        records.control("history:reset", &private.join("history")).and_then(|()| records.end(Some(0)))?;
+        records
+            .control("history:reset", &private.join("history"))
+            .and_then(|()| records.end(Some(0), None))?;
         state.ledger.reset = state.clock.stamp();
         state.ledger.clock = state.clock.anchor();
         state.ledger.write(private)?;

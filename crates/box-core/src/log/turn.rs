@@ -36,6 +36,7 @@ pub(crate) struct Pending {
     pub(super) answers: Option<Answers>,
     pub(super) questions: Vec<Reason>,
     pub(super) process: Option<Process>,
+    pub(super) correlation: Option<Box<crate::Correlation>>,
     pub matches: Result<Arc<Matches>, String>,
 }
 
@@ -189,8 +190,18 @@ impl<'a> Turn<'a> {
     fn evaluate(&mut self, mut event: Event, request: Request, own: bool, frozen: &mut Frozen) -> Pending {
         self.stamp(&mut event);
         event.request = event.time;
-        let Request { subject, standing, quiet, unseen, unreadable, answers, questions, process, .. } =
-            request;
+        let Request {
+            subject,
+            standing,
+            quiet,
+            unseen,
+            unreadable,
+            answers,
+            questions,
+            process,
+            correlation,
+            ..
+        } = request;
         let mut matches = match unreadable {
             true => Ok(Arc::default()),
             false => {
@@ -211,6 +222,7 @@ impl<'a> Turn<'a> {
             answers,
             questions,
             process,
+            correlation,
             matches,
         }
     }
@@ -251,7 +263,7 @@ impl<'a> Turn<'a> {
 
     fn record(
         &self,
-        Pending { event, subject, process, .. }: &Pending,
+        Pending { event, subject, process, correlation, .. }: &Pending,
         rule: &str,
         grounds: Option<Grounds>,
     ) -> Result<(), String> {
@@ -266,6 +278,7 @@ impl<'a> Turn<'a> {
             request,
             input,
             process: *process,
+            correlation: correlation.as_deref(),
         };
         self.actor.0.records.decision(decision).map_err(|error| error.to_string())
     }

@@ -118,6 +118,10 @@ impl Policy {
         self.leaves.iter().map(|leaf| leaf.reach).max()
     }
 
+    pub fn reason_of(&self, id: &str) -> Option<&crate::Reason> {
+        self.rules.iter().map(|rule| &rule.reason).find(|reason| reason.id == id)
+    }
+
     /// Each rule's id, whether it forbids, its place and its text.
     pub fn written(&self) -> impl Iterator<Item = (&str, bool, String, &str)> {
         let spans =

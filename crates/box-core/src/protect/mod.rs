@@ -108,7 +108,7 @@ impl Protections {
     fn on_host(&self, path: &Path) -> Option<PathBuf> {
         match self.view.mount_of(path) {
             Some(_) => Some(path.to_owned()),
-            None => Some(self.view.private_home.join(path.strip_prefix(&self.view.home).ok()?)),
+            None => Some(self.view.private_home.join(path.strip_prefix(self.view.own_home()).ok()?)),
         }
     }
 
@@ -161,7 +161,7 @@ impl Protections {
         let Some(mount) = self.view.mount_of(path) else {
             return self
                 .in_repository(path)
-                .filter(|_| within(path, &self.view.home) && !is_sample(path, as_link));
+                .filter(|_| within(path, self.view.own_home()) && !is_sample(path, as_link));
         };
         let by_name = || {
             let names: Vec<_> = path.iter().skip(1).map(OsStrExt::as_bytes).collect();

@@ -73,6 +73,59 @@ impl Part {
     }
 }
 
+/// Reads one run's lines as they are written.
+pub struct Follower {
+    directory: PathBuf,
+    part: Part,
+    file: Option<BufReader<File>>,
+    /// A line that is not whole yet.
+    begun: Vec<u8>,
+    has_skipped: bool,
+}
+
+impl Follower {
+    pub fn new(directory: &Path, run: &str) -> Self {
+        let part = Part::new(directory, run, 1);
+        Self {
+            directory: directory.into(),
+            file: File::open(&part.path).ok().map(BufReader::new),
+            part,
+            begun: Vec::new(),
+            has_skipped: false,
+        }
+    }
+
+    /// Whether a part was rotated away before its turn.
+    pub fn has_skipped(&self) -> bool {
+        self.has_skipped
+    }
+
+    /// Visits new lines until there are no more or they come to `enough` bytes, and returns their size.
+    pub fn read(&mut self, enough: usize, mut visit: impl FnMut(&[u8])) -> io::Result<usize> {
+        let mut total = 0;
+        loop {
+            // Asked first, since nothing is added to a part that is no longer live.
+            let is_whole = !self.part.is_live();
+            while let Some(file) = self.file.as_mut().filter(|_| total < enough)
+                && file.read_until(b'\n', &mut self.begun)? > 0
+                && self.begun.ends_with(b"\n")
+            {
+                total += self.begun.len();
+                visit(&std::mem::take(&mut self.begun));
+            }
+            let later = if is_whole && total < enough { parts(&self.directory)? } else { Vec::new() };
+            let Some(next) =
+                later.into_iter().find(|own| own.run == self.part.run && own.number > self.part.number)
+            else {
+                return Ok(total);
+            };
+            self.file = File::open(&next.path).ok().map(BufReader::new);
+            self.has_skipped |= next.number != self.part.number + 1 || self.file.is_none();
+            (self.part, self.begun) = (next, Vec::new());
+        }
+    }
+}
+
 /// `private` is a box's private directory.
 pub fn directory(private: &Path) -> PathBuf {
     private.join("records")

@@ -74,6 +74,8 @@ pub(crate) struct Decision<'a> {
     pub input: &'a Fields,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub process: Option<Process>,
+    #[serde(flatten)]
+    pub correlation: Option<&'a crate::Correlation>,
 }
 
 /// What only a denial has.
@@ -260,11 +262,13 @@ impl Records {
         self.with(|open| open.write_repeats().and_then(|()| open.writer.flush()))
     }
 
-    /// Writes the folded counts and the run's exit status, if it had one.
-    pub fn end(&self, status: Option<i32>) -> Result<(), RecordError> {
+    /// Writes the folded counts and the run's exit status, if it had one, and the `limit` that has ended it.
+    pub fn end(&self, status: Option<i32>, limit: Option<String>) -> Result<(), RecordError> {
         self.with(|open| {
             open.write_repeats()?;
-            open.writer.add("end", serde_json::json!({ "status": status })).and_then(|()| open.writer.flush())
+            let mut body = serde_json::json!({ "status": status });
+            limit.into_iter().for_each(|limit| body["limit"] = limit.into());
+            open.writer.add("end", body).and_then(|()| open.writer.flush())
         })
     }
 

@@ -52,7 +52,7 @@ impl Player {
     pub fn new(log: &Arc<EventLog>, config: &Config, source: &str, run: &str) -> Self {
         let (role, none) = (Role::named(source), Process::default());
         let process = config.process(&role).unwrap_or(&none);
-        let rules = FileRules::new(config, &role, process, &log.policy(), None, Arc::default());
+        let rules = FileRules::new(config, &role, process, &log.policy(), None, Arc::default(), None);
         let actor = Actor::new(
             log.clone(),
             Records::none(run).into(),

@@ -7,11 +7,12 @@ mod server;
 pub(crate) mod sniff;
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use box_core::approvals::Answers;
-use box_core::host::{Host, is_web_port};
+use box_core::host::{Host, PROXY_ADDRESS, SANDBOX_ADDRESS, is_web_port};
 use box_core::{Action, Denial, Ongoing, Permit, Request};
 use parking_lot::Mutex;
 use rustls::server::{Accepted, Acceptor};
@@ -81,9 +82,14 @@ pub(crate) struct Client {
     pub switch: Mutex<Option<Switch>>,
 }
 
-pub(crate) async fn serve(gateway: Arc<Gateway>, stream: TcpStream) {
+/// `steered` is where it was steered to, if that is not where it has arrived.
+pub(crate) async fn serve(gateway: Arc<Gateway>, stream: TcpStream, steered: Option<SocketAddr>) {
     let converse = async {
-        let to = gateway.directory.destination(stream.local_addr()?.ip()).ok_or(io::ErrorKind::NotFound)?;
+        let steered = steered.map_or_else(|| stream.local_addr(), Ok)?;
+        if steered == (SANDBOX_ADDRESS, 53).into() {
+            return crate::dns::converse(&gateway.directory, stream).await;
+        }
+        let to = gateway.directory.destination(steered.ip()).ok_or(io::ErrorKind::NotFound)?;
         let mut next = Some((Client::new(gateway, to, true), Stream::tcp(stream)?));
         while let Some((client, stream)) = next {
             next = client.converse(stream).await?;
@@ -191,6 +197,12 @@ impl Client {
         let speech = match stream.protocol() {
             Some(b"h2") => Speech::Http2,
             Some(b"http/1.1" | b"http/1.0") => Speech::Http1,
+            // Nothing is decided about a proxy's connection until it names a destination.
+            _ if self.to.host.address().map(|own| (own, self.to.port).into())
+                == Some(SocketAddr::V4(PROXY_ADDRESS)) =>
+            {
+                Speech::Http1
+            }
             _ => match self.listen(&mut stream).await {
                 Ok(Heard::Client(speech)) => speech,
                 Ok(Heard::Server(tunnel)) => return tunnel.relay(stream).await.map(|()| None),

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use box_core::approvals::Answers;
-use box_core::host::{HOST_LOOPBACK, Host};
+use box_core::host::{HOST_LOOPBACK, Host, TELEMETRY_HOST};
 use box_core::network::floor;
 use box_core::{Ongoing, Outcome, Permit, Request, Standing};
 use hyper::header::HeaderValue;
@@ -124,6 +124,11 @@ impl Gateway {
         wanted: &Wanted,
         leave: &Leave,
     ) -> Result<Dialled, Refusal> {
+        if to.host.as_str() == TELEMETRY_HOST {
+            return Err(Refusal::Malformed(
+                "that host takes only OTLP over HTTP, in a box with `[telemetry]`",
+            ));
+        }
         let slot = self.slots.clone().try_acquire_owned().map_err(|_| Refusal::Crowded)?;
         let plain = matches!(wanted, Wanted::Http { encrypted: false, .. } | Wanted::Upgrade);
         let proxy = if to.host.as_str() == HOST_LOOPBACK { None } else { self.proxies.choose(to, plain)? };

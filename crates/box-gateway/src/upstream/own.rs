@@ -44,15 +44,19 @@ impl Endpoint {
         Ok(trust.secure(stream, &to.host, Vec::new()).await?)
     }
 
-    pub async fn post(&self, headers: &[(&str, &str)], body: String) -> Result<(StatusCode, Bytes), Failure> {
+    pub async fn post(
+        &self,
+        headers: &[(&str, &str)],
+        body: impl Into<Bytes>,
+    ) -> Result<(StatusCode, Bytes), Failure> {
         let request = hyper::Request::post(self.url.path_and_query().map_or("/", |own| own.as_str()))
             .header(HOST, self.url.authority().map_or("", |own| own.as_str()));
         let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(self.connect().await?)).await?;
+        let body = Full::new(body.into());
         let exchange = async move {
-            let (head, body) =
-                sender.send_request(request.body(Full::new(Bytes::from(body)))?).await?.into_parts();
+            let (head, body) = sender.send_request(request.body(body)?).await?.into_parts();
             Ok((head.status, Limited::new(body, MAX_REPLY).collect().await?.to_bytes()))
         };
         tokio::join!(exchange, connection).0

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use box_core::approvals::Context;
 use box_core::mcp::{Claims, Handled, ToolRules};
-use box_core::{Action, Denial, Request, Standing};
+use box_core::{Action, Correlation, Denial, Request, Standing};
 use rmcp::model::RequestId;
 
 use super::{MAX_OPEN, Open, Session, Sorting, refusal};
@@ -13,6 +13,7 @@ use crate::message::{self, Call, Entry, Frame, Message, Unreadable};
 
 /// For a request that does no work of the user's.
 pub(super) const PROMPTLY: Duration = Duration::from_secs(30);
+const MAX_RECORDED_ID: usize = 128;
 /// These are answered only when something else has happened.
 const UNTIMED: [&str; 2] = ["subscriptions/listen", "tasks/result"];
 
@@ -160,7 +161,11 @@ impl Session {
             arguments: call.arguments.map(|own| own.get().into()),
         };
         let wanted = || id.as_ref().is_some_and(|id| self.state.lock().calls.contains_key(id));
-        let decide = |request| actor.decide_asking(request, context, &wanted);
+        let jsonrpc_id = id.as_ref().map(RequestId::to_string).filter(|id| id.len() <= MAX_RECORDED_ID);
+        let correlation = Some(Correlation { jsonrpc_id, ..Correlation::default() });
+        let decide = |request: Request| {
+            actor.decide_asking(request.with_correlation(correlation.clone()), context, &wanted)
+        };
         let permit = decide(request).map_err(|denial| ("mcp:call", denial))?;
         if call.item.is_none() {
             permit.release();

@@ -1,6 +1,7 @@
 //! The seccomp filter, as data: which calls stop for the mediator, and which are refused.
 
 mod compile;
+mod shared;
 
 use libc::*;
 use serde::{Deserialize, Serialize};
@@ -13,6 +14,10 @@ pub(crate) struct Stops {
     pub reads: bool,
     pub listings: bool,
     pub exits: bool,
+    /// Whether it has no namespaces, and so shares the host's network and processes.
+    pub shares_host: bool,
+    /// Whether Landlock is too old to keep its signals in.
+    pub signals: bool,
 }
 
 /// `libc` lacks this on AArch64. Numbers this high are the same everywhere.
@@ -175,7 +180,7 @@ fn rules(stops: Stops) -> Vec<Rule> {
     }
 
     // Other families, such as vsock, are not confined by a network namespace.
-    for call in [SYS_socket, SYS_socketpair] {
+    for call in [SYS_socket, SYS_socketpair].into_iter().filter(|_| !stops.shares_host) {
         for family in [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK] {
             add(call, &[Test::equals(0, family)], Allow);
         }
@@ -185,11 +190,12 @@ fn rules(stops: Stops) -> Vec<Rule> {
     for (call, flags) in [(SYS_sendto, 3), (SYS_sendmsg, 2), (SYS_sendmmsg, 3)] {
         add(call, &[Test::any_bit(flags, MSG_FASTOPEN)], Fail(EOPNOTSUPP));
     }
+    // With no namespaces it has no socket that sends to an address.
     for half in [Test::any_bit(4, -1), Test::any_high_bit(4)] {
-        add(SYS_sendto, &[half], Stop);
+        add(SYS_sendto, &[half], stop_if(!stops.shares_host));
     }
-    add(SYS_sendmsg, &[], Stop);
-    add(SYS_sendmmsg, &[], Stop);
+    add(SYS_sendmsg, &[], stop_if(!stops.shares_host));
+    add(SYS_sendmmsg, &[], stop_if(!stops.shares_host));
     // A send that the supervisor makes is a copy, so its sender would wait in vain for a completion.
     add(SYS_setsockopt, &[Test::equals(1, SOL_SOCKET), Test::equals(2, SO_ZEROCOPY)], Fail(ENOPROTOOPT));
 
@@ -202,6 +208,10 @@ fn rules(stops: Stops) -> Vec<Rule> {
     rules
 }
 
-pub(crate) fn program(stops: Stops) -> Vec<sock_filter> {
-    compile::compile(rules(stops), HIGHEST_KNOWN)
+pub(crate) fn program(stops: Stops, init: nix::unistd::Pid) -> Vec<sock_filter> {
+    let mut rules = rules(stops);
+    if stops.shares_host {
+        rules.extend(shared::rules(stops, init));
+    }
+    compile::compile(rules, HIGHEST_KNOWN)
 }

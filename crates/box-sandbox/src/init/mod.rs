@@ -7,26 +7,33 @@
 //! 2. the plan's mounts, then the pivot, after which no host path can be named;
 //! 3. the loss of all capabilities;
 //! 4. in the workload alone, Landlock and then seccomp, whose first stop is the workload's launch.
+//!
+//! In Landlock mode an annex takes the place of the first two.
 
+pub(crate) mod annex;
+mod furniture;
 mod reaper;
 mod root;
 mod tree;
-mod walls;
+pub(crate) mod walls;
 mod workload;
 
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 
+use box_core::annex::Annex;
+use box_core::config::Containment;
 use box_core::host::{GATEWAY_PORT, SANDBOX_ADDRESS, SANDBOX_NETMASK};
 use box_core::paths::BOX_MOUNT;
 use nix::sched::CloneFlags;
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 use nix::unistd::{Gid, Uid, getgid, getpid, getuid};
 
 use self::reaper::Reaper;
-use self::root::Root;
+use self::root::BareRoot;
 use crate::error::During;
 use crate::protocol::{Built, Plan};
 use crate::{Channel, SetupError, sys};
@@ -41,6 +48,7 @@ pub const ALIASES: &str = "bin";
 /// Below [`BOX_MOUNT`]: the `box` binary itself.
 pub const BINARY: &str = "box";
 
+pub(crate) const CREATING: &str = "creating them";
 const NAMESPACES: [(&str, CloneFlags); 6] = [
     ("user", CloneFlags::CLONE_NEWUSER),
     ("mnt", CloneFlags::CLONE_NEWNS),
@@ -55,30 +63,40 @@ pub fn main() -> ! {
     let Ok(supervisor) = std::io::stdin().as_fd().try_clone_to_owned().map(Channel::from) else {
         sys::process::exit(1)
     };
-    match build(&supervisor) {
-        Ok(Some(reaper)) => reaper.run(&supervisor),
-        Ok(None) => {}
-        Err(error) => drop(supervisor.send(&Built::Err(error), &[])),
+    let shares_host = std::env::args_os().nth(1).is_some_and(|mode| mode == Containment::Landlock.name());
+    let mut annex = None;
+    let _ = nix::sys::prctl::set_name(c"box-init");
+    let built = if shares_host { build_on_host(&supervisor, &mut annex) } else { build(&supervisor) };
+    let last_word = match built {
+        Ok(Some(reaper)) => reaper.run(&supervisor).map(Ok),
+        Ok(None) => None,
+        Err(error) => Some(Err(error)),
+    };
+    // Otherwise the kernel ends every process of a PID namespace with its first.
+    if let Some(annex) = annex {
+        reaper::end_all(true);
+        annex::remove(&annex);
     }
-    // The kernel ends every process of a PID namespace with its first.
+    let _ = last_word.map(|word| match word {
+        Ok(report) => supervisor.send(&report, &[]),
+        Err(error) => supervisor.send(&Built::Err(error), &[]),
+    });
     sys::process::exit(0)
 }
 
 /// `None` in the process that only created the namespaces, and if the supervisor changes its mind.
 fn build(supervisor: &Channel) -> Result<Option<Reaper>, SetupError> {
-    nix::sys::prctl::set_name(c"box-init").during("naming init")?;
     let (uid, gid) = (getuid(), getgid());
     let outside = namespace_ids()?;
     let all = NAMESPACES.iter().map(|(_, flag)| *flag).collect();
-    if !sys::process::fork_sibling(all).map_err(|errno| SetupError::Namespaces(errno as i32))? {
+    if !sys::process::fork_sibling(all).during(CREATING)? {
         return Ok(None);
     }
     map_identity(uid, gid)?;
-    // The workload has our uid, and this process has neither of its filters.
-    nix::sys::prctl::set_dumpable(false).during("making init unreadable")?;
-    nix::unistd::setsid().during("starting a session")?;
-    let (resolver, gateway) = listen().during("setting up the network")?;
-    let root = Root::with_system()?;
+    stand_apart()?;
+    let ((resolver, gateway), root) = (listen().during("setting up the network")?, BareRoot::new()?);
+    supervisor.send(&Built::Ok(()), &[]).during("answering the supervisor")?;
+    let root = root.with_system()?;
     if namespace_ids()?.iter().zip(&outside).any(|(inner, outer)| inner == outer) {
         return Err(SetupError::Unverified("it shares a namespace with the host".into()));
     }
@@ -86,30 +104,61 @@ fn build(supervisor: &Channel) -> Result<Option<Reaper>, SetupError> {
     let Some((plan, streams)) = supervisor.receive::<Plan>().during("receiving the plan")? else {
         return Ok(None);
     };
-    let streams: [OwnedFd; 3] = streams.try_into().map_err(|_| SetupError::Vanished)?;
-    let root = root.complete(&plan, uid, gid)?;
-    let socket = UnixListener::bind(Path::new(BOX_MOUNT).join(SOCKET)).during("creating the box's socket")?;
+    let root = root.complete(&plan)?;
+    let socket = own_socket(&plan)?;
     sys::mount::restrict(root.as_fd(), libc::MOUNT_ATTR_RDONLY, false).during("sealing the root")?;
-    sys::process::drop_bounding_set()
-        .and_then(|()| sys::process::drop_capabilities())
-        .during("dropping capabilities")?;
-    nix::sys::prctl::set_no_new_privs().during("setting no_new_privs")?;
+    sys::process::drop_bounding_set().during("dropping capabilities")?;
+    start(supervisor, &plan, streams, &root, &[socket.as_fd(), resolver.as_fd(), gateway.as_fd()]).map(Some)
+}
 
+/// Sets `made` as soon as there is an annex to remove.
+fn build_on_host(supervisor: &Channel, made: &mut Option<Annex>) -> Result<Option<Reaper>, SetupError> {
+    stand_apart()?;
+    nix::sys::prctl::set_child_subreaper(true).during("adopting orphans")?;
+    // It must outlive the sandbox, whatever is sent to every process of the user's.
+    SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM])
+        .thread_block()
+        .during("blocking signals")?;
+    let Some((plan, streams)) = supervisor.receive::<Plan>().during("receiving the plan")? else {
+        return Ok(None);
+    };
+    annex::build(&plan, made)?;
+    let (root, socket) = (tree::pin(Path::new("/")).during("opening the root")?, own_socket(&plan)?);
+    // Only root can, and with `no_new_privs` nobody needs to.
+    let _ = sys::process::drop_bounding_set();
+    start(supervisor, &plan, streams, &root, &[socket.as_fd()]).map(Some)
+}
+
+fn stand_apart() -> Result<(), SetupError> {
+    // The workload has our uid, and this process has neither of its filters.
+    nix::sys::prctl::set_dumpable(false).during("making init unreadable")?;
+    nix::unistd::setsid().map(drop).during("starting a session")
+}
+
+fn own_socket(plan: &Plan) -> Result<UnixListener, SetupError> {
+    UnixListener::bind(plan.view.place(BOX_MOUNT).join(SOCKET)).during("creating the box's socket")
+}
+
+/// Starts the workload, and hands the supervisor what it needs to serve it.
+fn start(
+    supervisor: &Channel,
+    plan: &Plan,
+    streams: Vec<OwnedFd>,
+    root: &OwnedFd,
+    sockets: &[BorrowedFd],
+) -> Result<Reaper, SetupError> {
+    sys::process::drop_capabilities().during("dropping capabilities")?;
+    nix::sys::prctl::set_no_new_privs().during("setting no_new_privs")?;
+    let streams = streams.try_into().map_err(|_| SetupError::Vanished)?;
     let (errands, errands_outside) = Channel::pair().during("creating a channel")?;
-    let (reaper, listener, terminal) = Reaper::start(&plan, streams, errands)?;
-    let pidfd = sys::process::open_pidfd(getpid()).during("opening init's pidfd")?;
-    let mut handed = vec![
-        pidfd.as_fd(),
-        root.as_fd(),
-        listener.as_fd(),
-        errands_outside.as_fd(),
-        resolver.as_fd(),
-        gateway.as_fd(),
-        socket.as_fd(),
-    ];
-    handed.extend(terminal.as_ref().map(AsFd::as_fd));
+    let (reaper, listener, terminal) = Reaper::start(plan, streams, errands)?;
+    let pidfd = |pid| sys::process::open_pidfd(pid).during("opening a pidfd");
+    let (init, workload) = (pidfd(getpid())?, pidfd(reaper.workload)?);
+    let mut handed =
+        vec![init.as_fd(), workload.as_fd(), root.as_fd(), listener.as_fd(), errands_outside.as_fd()];
+    handed.extend(sockets.iter().copied().chain(terminal.as_ref().map(AsFd::as_fd)));
     supervisor.send(&Built::Ok(()), &handed).during("answering the supervisor")?;
-    Ok(Some(reaper))
+    Ok(reaper)
 }
 
 fn namespace_ids() -> Result<Vec<std::path::PathBuf>, SetupError> {
@@ -126,7 +175,7 @@ fn map_identity(uid: Uid, gid: Gid) -> Result<(), SetupError> {
     ];
     maps.iter()
         .try_for_each(|(file, text)| std::fs::write(format!("/proc/self/{file}"), text))
-        .map_err(|error| SetupError::Namespaces(error.raw_os_error().unwrap_or(libc::EIO)))
+        .during("mapping the user")
 }
 
 /// The namespace has only loopback. These two sockets, held from outside, are all that answers in it.

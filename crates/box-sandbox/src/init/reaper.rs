@@ -1,6 +1,7 @@
 //! Init's life once the workload runs: reaping, passing signals on, and running errands.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -8,20 +9,45 @@ use nix::sys::signal::{SigSet, Signal, kill, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, bind, socket};
 use nix::sys::stat::{Mode, umask};
-use nix::unistd::{ForkResult, Pid, chdir, fchdir, tcsetpgrp};
+use nix::unistd::{ForkResult, Pid, chdir, fchdir, getpid, tcsetpgrp};
 
 use super::workload;
 use crate::error::During;
 use crate::protocol::{Built, Control, Errand, Plan, Report};
-use crate::{Channel, SetupError, sys};
+use crate::{Channel, SetupError, family, sys};
 
 pub(super) struct Reaper {
-    workload: Pid,
+    pub workload: Pid,
+    shares_host: bool,
     /// Carries an errno if the workload's `execve` fails.
     launch: Channel,
     terminal: Option<OwnedFd>,
     children: SignalFd,
     errands: Channel,
+}
+
+/// Signals every process of the sandbox but init.
+fn signal_all(shares_host: bool, signal: Signal) {
+    if shares_host {
+        family::signal_all(&family::descendants(getpid()), signal);
+    } else {
+        // It fails only if there is none.
+        let _ = kill(Pid::from_raw(-1), signal);
+    }
+}
+
+/// Returns once init has no child, and so, since it adopts every orphan, no descendant.
+pub(super) fn end_all(shares_host: bool) {
+    loop {
+        match sys::process::wait(None, libc::WNOHANG) {
+            Err(Errno::ECHILD) => return,
+            Ok(Some(_)) | Err(_) => {}
+            Ok(None) => {
+                signal_all(shares_host, Signal::SIGKILL);
+                std::thread::sleep(Duration::from_micros(200));
+            }
+        }
+    }
 }
 
 impl Reaper {
@@ -44,29 +70,34 @@ impl Reaper {
             ForkResult::Child => workload::become_workload(plan, &streams, terminal.as_ref(), &inside),
             ForkResult::Parent { child } => child,
         };
+        // Before anything can signal it by its group, which must not be init's.
+        let _ = nix::unistd::setpgid(workload, workload);
         drop((inside, streams));
         // Standard error is the supervisor's log until here, for a panic's sake.
         nix::unistd::dup2_stderr(std::io::stdout()).during("leaving the supervisor's log")?;
         let (built, mut listener) = launch.receive::<Built>().ok().flatten().ok_or(SetupError::Vanished)?;
         built?;
         let listener = listener.pop().ok_or(SetupError::Vanished)?;
-        Ok((Self { workload, launch, terminal, children, errands }, listener, outer))
+        Ok((
+            Self { workload, shares_host: plan.stops.shares_host, launch, terminal, children, errands },
+            listener,
+            outer,
+        ))
     }
 
-    /// Returns when the workload has ended, or the supervisor has.
-    pub fn run(self, supervisor: &Channel) {
+    /// Returns when the workload has ended, with how it has, or when the supervisor has.
+    pub fn run(self, supervisor: &Channel) -> Option<Report> {
         loop {
             let sources = [supervisor.as_fd(), self.errands.as_fd(), self.children.as_fd()];
             let mut sources = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             if poll(&mut sources, PollTimeout::NONE).is_err_and(|errno| errno != Errno::EINTR) {
-                return;
+                return None;
             }
             let [control, errand, child] = sources.map(|source| source.any().unwrap_or(true));
-            let alive = (!control || self.obey(supervisor).is_some())
-                && (!errand || self.run_errand().is_some())
-                && (!child || self.reap(supervisor).is_some());
-            if !alive {
-                return;
+            if (control && self.obey(supervisor).is_none()) || (errand && self.run_errand().is_none()) {
+                return None;
+            } else if child && let Some(report) = self.reap(supervisor) {
+                return Some(report);
             }
         }
     }
@@ -78,7 +109,8 @@ impl Reaper {
                 if group { killpg(self.workload, signal) } else { kill(self.workload, signal) }
             }),
             Control::Pause(pause) => {
-                kill(Pid::from_raw(-1), if pause { Signal::SIGSTOP } else { Signal::SIGCONT })
+                signal_all(self.shares_host, if pause { Signal::SIGSTOP } else { Signal::SIGCONT });
+                Ok(())
             }
             Control::Foreground => {
                 self.terminal.as_ref().map_or(Ok(()), |terminal| tcsetpgrp(terminal, self.workload))
@@ -107,26 +139,24 @@ impl Reaper {
         self.errands.send(&made.as_ref().err().map(|&errno| errno as i32), &descriptors).ok()
     }
 
-    fn reap(&self, supervisor: &Channel) -> Option<()> {
-        self.children.read_signal().ok()?;
-        while let Ok(Some((pid, status))) = sys::process::wait_any(libc::WNOHANG | libc::WUNTRACED) {
+    /// `None` while the workload lives.
+    fn reap(&self, supervisor: &Channel) -> Option<Report> {
+        let _ = self.children.read_signal();
+        while let Ok(Some((pid, status))) = sys::process::wait(None, libc::WNOHANG | libc::WUNTRACED) {
             if pid != self.workload {
                 continue;
             }
             if libc::WIFSTOPPED(status) {
-                supervisor.send(&Report::Stopped { signal: libc::WSTOPSIG(status) }, &[]).ok()?;
+                // If the supervisor has gone, the next poll says so.
+                let _ = supervisor.send(&Report::Stopped { signal: libc::WSTOPSIG(status) }, &[]);
                 continue;
             }
-            let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
-            while sys::process::wait_any(0) != Err(Errno::ECHILD) {}
-            let report = match self.launch.receive() {
+            end_all(self.shares_host);
+            return Some(match self.launch.receive() {
                 Ok(Some((errno, _))) => Report::NotStarted { errno },
-                _ if libc::WIFSIGNALED(status) => Report::Exited { status: 128 + libc::WTERMSIG(status) },
-                _ => Report::Exited { status: libc::WEXITSTATUS(status) },
-            };
-            let _ = supervisor.send(&report, &[]);
-            return None;
+                _ => Report::Exited { status: sys::process::shell_status(status) },
+            });
         }
-        Some(())
+        None
     }
 }

@@ -5,17 +5,19 @@ use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use box_core::host::SANDBOX_ADDRESS;
-use box_core::paths::{BOX_MOUNT, ETC, SYSTEM_BUNDLES, SYSTEM_TREES, VERSIONED_ETC, is_system, within};
+use box_core::paths::{
+    BOX_MOUNT, CPU_TREE, DEVICES, ETC, SCRATCH, SYSTEM_BUNDLES, SYSTEM_TREES, VERSIONED_ETC, is_system,
+    within,
+};
 use box_core::view::View;
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
 use nix::fcntl::OFlag;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::stat::{Mode, umask};
-use nix::unistd::{Gid, Uid, chdir, fchdir, pivot_root};
+use nix::unistd::{chdir, fchdir, pivot_root};
 
 use super::tree::{Tree, pin};
-use super::{ALIASES, BINARY, CA_CERTIFICATE, JAVA_TRUST_STORE};
+use super::{BINARY, furniture};
 use crate::error::During;
 use crate::protocol::Plan;
 use crate::{SetupError, sys};
@@ -23,15 +25,14 @@ use crate::{SetupError, sys};
 const WRITABLE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
 const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
 
-pub(super) const DEVICES: [&str; 6] =
-    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
-
 /// The tree, the `box` binary on the host, and the sandbox's copy of the system's roots.
 pub(super) struct Root(Tree, OwnedFd, Option<File>);
 
-impl Root {
-    /// The part that is the same in every sandbox.
-    pub fn with_system() -> Result<Self, SetupError> {
+pub(super) struct BareRoot(Tree);
+
+impl BareRoot {
+    /// An empty root with `/proc`, which a container may refuse where it gives all else.
+    pub fn new() -> Result<Self, SetupError> {
         umask(Mode::empty());
         let none = None::<&str>;
         mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)
@@ -43,14 +44,18 @@ impl Root {
         pin(Path::new("/"))
             .and_then(|old| sys::mount::attach(root.as_fd(), old.as_fd()))
             .during("mounting the root")?;
-        let binary = std::env::current_exe().and_then(|path| Ok(pin(&path)?));
-        let mut root = Self(
-            Tree::new(root),
-            binary.during("opening the box binary, which may have been replaced")?,
-            None,
-        );
+        let tree = Tree::new(root);
+        tree.create("/proc", c"proc", &[], WRITABLE | MOUNT_ATTR_NOEXEC)?;
+        Ok(Self(tree))
+    }
 
-        for tree in SYSTEM_TREES.iter().chain(&["/sys/devices/system/cpu"]) {
+    /// The part that is the same in every sandbox.
+    pub fn with_system(self) -> Result<Root, SetupError> {
+        let binary = std::env::current_exe().and_then(|path| Ok(pin(&path)?));
+        let mut root =
+            Root(self.0, binary.during("opening the box binary, which may have been replaced")?, None);
+
+        for tree in SYSTEM_TREES.iter().chain(&[CPU_TREE]) {
             root.show(Path::new(tree))?;
         }
         let versioned = std::fs::read_dir("/etc").into_iter().flatten().flatten().filter_map(|entry| {
@@ -69,8 +74,7 @@ impl Root {
         }
         let terminals = [(c"mode", c"0620"), (c"ptmxmode", c"0666")];
         tree.create("/dev/pts", c"devpts", &terminals, MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC)?;
-        tree.create("/proc", c"proc", &[], WRITABLE | MOUNT_ATTR_NOEXEC)?;
-        for scratch in ["/tmp", "/dev/shm"] {
+        for scratch in SCRATCH {
             tree.create(scratch, c"tmpfs", &[(c"mode", c"1777")], WRITABLE)?;
         }
         for (link, target) in [
@@ -87,7 +91,9 @@ impl Root {
         tree.bind(&root.1, &Path::new(BOX_MOUNT).join(BINARY), READ_ONLY)?;
         Ok(root)
     }
+}
 
+impl Root {
     /// Some clients read no variable, so the system's bundle is covered by a copy that can be added to.
     fn copy_system_roots(&self) -> Result<Option<File>, SetupError> {
         let Some(real) = SYSTEM_BUNDLES.iter().find_map(|bundle| Path::new(bundle).canonicalize().ok())
@@ -98,7 +104,9 @@ impl Root {
             return Ok(None);
         };
         // A small limit on the size of files is no reason not to start.
-        let Ok(copy) = self.0.write(Path::new(BOX_MOUNT).join("system.pem"), roots) else { return Ok(None) };
+        let Ok(copy) = self.0.write(Path::new(BOX_MOUNT).join(furniture::SYSTEM_ROOTS), roots) else {
+            return Ok(None);
+        };
         let cover = || {
             let mount = sys::mount::copy(copy.as_fd())?;
             sys::mount::restrict(mount.as_fd(), READ_ONLY, false)?;
@@ -121,8 +129,11 @@ impl Root {
     }
 
     /// Adds the plan's view and makes the result this process's root.
-    pub fn complete(mut self, plan: &Plan, uid: Uid, gid: Gid) -> Result<OwnedFd, SetupError> {
-        self.write_files(plan, uid, gid)?;
+    pub fn complete(mut self, plan: &Plan) -> Result<OwnedFd, SetupError> {
+        furniture::write(&self.0, plan)?;
+        if let Some(mut bundle) = self.2.as_ref() {
+            write!(bundle, "\n{}", plan.anchors.pem).during("adding to the system's roots")?;
+        }
         self.mount_view(&plan.view)?;
         // A file that is open for writing would keep the root from being sealed.
         drop(self.2);
@@ -135,50 +146,6 @@ impl Root {
             .and_then(|()| chdir("/"))
             .during("leaving the host's root")?;
         pin(Path::new("/")).during("opening the new root")
-    }
-
-    fn write_files(&self, plan: &Plan, uid: Uid, gid: Gid) -> Result<(), SetupError> {
-        let tree = &self.0;
-        let hostname = nix::unistd::gethostname().during("reading the host name")?;
-        let hostname = hostname.to_string_lossy();
-        let field = |text: &str| text.replace([':', '\n'], "_");
-        let (user, home) = (field(&plan.program.user), field(&plan.view.home.to_string_lossy()));
-        let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
-        let mut passwd = format!("{user}:x:{uid}:{gid}:{user}:{home}:{shell}\n");
-        let mut group = format!("{user}:x:{gid}:\n");
-        for (name, id) in [("root", 0), ("nobody", 65534)] {
-            passwd += &format!("{name}:x:{id}:{id}::/:/bin/false\n");
-            group += &format!("{name}:x:{id}:\n");
-        }
-        tree.write("/etc/passwd", &passwd)?;
-        tree.write("/etc/group", &group)?;
-        tree.write("/etc/hosts", format!("127.0.0.1 localhost {hostname}\n::1 localhost\n"))?;
-        tree.write("/etc/resolv.conf", format!("nameserver {SANDBOX_ADDRESS}\n"))?;
-        tree.write("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")?;
-
-        plan.view.files.iter().try_for_each(|(path, text)| tree.write(path, text).map(drop))?;
-
-        let own = Path::new(BOX_MOUNT);
-        tree.write(own.join(CA_CERTIFICATE), &plan.anchors.pem)?;
-        tree.write(own.join(JAVA_TRUST_STORE), &plan.anchors.jks)?;
-        // Chromium reads neither a variable nor the system's roots.
-        let first: String =
-            plan.anchors.pem.lines().skip(1).take_while(|line| !line.starts_with('-')).collect();
-        for browser in
-            ["/etc/chromium", "/etc/opt/chrome"].into_iter().filter(|_| !plan.view.files.is_empty())
-        {
-            tree.write(
-                format!("{browser}/policies/managed/box.json"),
-                format!(r#"{{"CACertificates": ["{first}"]}}"#),
-            )?;
-        }
-        if let Some(mut bundle) = self.2.as_ref() {
-            write!(bundle, "\n{}", plan.anchors.pem).during("adding to the system's roots")?;
-        }
-        for alias in plan.aliases.iter().map(String::as_str).chain([BINARY]) {
-            tree.link(own.join(ALIASES).join(alias), own.join(BINARY))?;
-        }
-        Ok(())
     }
 
     fn mount_view(&mut self, view: &View) -> Result<(), SetupError> {

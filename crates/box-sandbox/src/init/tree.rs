@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, OpenHow, ResolveFlag, openat, openat2, readlinkat, renameat};
 use nix::sys::stat::{Mode, fstat, fstatat, mkdirat};
-use nix::unistd::symlinkat;
+use nix::unistd::{UnlinkatFlags, symlinkat, unlinkat};
 
 use crate::error::During;
 use crate::{SetupError, sys};
@@ -78,6 +78,8 @@ impl Tree {
             return Err(Errno::ENOENT);
         }
         match fstatat(parent, name, AtFlags::AT_SYMLINK_NOFOLLOW) {
+            // What the other mode has put there holds nothing.
+            Ok(_) if unlinkat(parent, name, UnlinkatFlags::RemoveDir).is_ok() => Ok(()),
             Ok(stat) => {
                 let aside = format!("{}.moved-{}", name.to_string_lossy(), stat.st_ino);
                 renameat(parent, name, parent, aside.as_str())

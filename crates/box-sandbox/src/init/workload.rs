@@ -82,7 +82,7 @@ fn confine(
     plan.program.inheritance.adopt().during("adopting the client's limits and signals")?;
     // The mediator must be able to read the arguments of the first launch.
     nix::sys::prctl::set_dumpable(true).during("making the workload readable")?;
-    walls::raise(plan.stops)
+    walls::raise(plan)
 }
 
 fn launch(plan: &Plan) -> nix::Result<Infallible> {

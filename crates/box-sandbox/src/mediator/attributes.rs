@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use box_core::paths::within;
 use box_core::{FileOperation, Outcome};
 use nix::errno::Errno;
-use nix::fcntl::{AtFlags, FcntlArg, fcntl};
+use nix::fcntl::{AtFlags, OFlag};
 use nix::sys::stat::{FchmodatFlags, Mode, fchmodat};
 use nix::unistd::{Gid, Uid, fchownat, ftruncate, truncate};
 
@@ -67,16 +67,15 @@ impl Call<'_> {
         let object = match &subject {
             Subject::Path(name, flags) => self.object_at(name, *flags)?.0,
             Subject::Descriptor(fd) => {
-                let fd = self.descriptor(*fd)?;
-                if fcntl(&fd, FcntlArg::F_GETFL)? & libc::O_PATH != 0 {
-                    return Err(Errno::EBADF);
-                }
-                self.identify(fd)?
+                Some(self.held(*fd)?).filter(|own| !own.held.contains(OFlag::O_PATH)).ok_or(Errno::EBADF)?
             }
         };
         let resizing = matches!(change, Change::Size(_));
         // The kernel allows this only through a descriptor that is open for writing.
         let through_descriptor = resizing && matches!(subject, Subject::Descriptor(_));
+        if through_descriptor && !(object.is_held_for_writing() && object.is(libc::S_IFREG)) {
+            return Err(Errno::EINVAL);
+        }
         let operation = if resizing { FileOperation::WriteContent } else { FileOperation::SetPermissions };
 
         let mut permits = self.permits()?;
@@ -85,7 +84,7 @@ impl Call<'_> {
             // The stream was handed in to be read or written. The file itself is not granted.
             Origin::Inherited if object.path.is_absolute() => return Err(Errno::EPERM),
             // As with reopening it, a file with no name here yields no more than its descriptor does.
-            Origin::Nameless if resizing && !through_descriptor && !is_writable(&object)? => {
+            Origin::Nameless if resizing && !through_descriptor && !object.is_held_for_writing() => {
                 return Err(Errno::EACCES);
             }
             _ if within(&object.path, "/proc") => return Err(Errno::EPERM),
@@ -102,7 +101,9 @@ impl Call<'_> {
             self.mediator.before_writing(&object);
         }
         permits.perform(Outcome::Completed, || match change {
-            Change::Size(size) if through_descriptor => ftruncate(&object.fd, size),
+            Change::Size(size) if through_descriptor && self.mediator.copies_descriptors => {
+                ftruncate(&object.fd, size)
+            }
             change => self.apply(&object, change),
         })?;
         Ok(Reply::Done)
@@ -132,8 +133,4 @@ impl Call<'_> {
             Change::RemoveAttribute(name) => sys::file::remove_attribute(&object.full_handle(), &name),
         }
     }
-}
-
-fn is_writable(object: &Object) -> Result<bool> {
-    Ok(matches!(fcntl(&object.fd, FcntlArg::F_GETFL)? & libc::O_ACCMODE, libc::O_WRONLY | libc::O_RDWR))
 }

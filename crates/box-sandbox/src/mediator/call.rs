@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::sys::signal::{SigEvent, SigevNotify};
-use nix::sys::stat::{Mode, umask};
+use nix::sys::stat::Mode;
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::time::ClockId;
@@ -212,21 +212,10 @@ impl<'a> Call<'a> {
         self.status("Umask", 8).map(|mask| mask as u32)
     }
 
-    /// Makes what this worker creates next get the caller's umask.
-    pub fn adopt_umask(&self) -> Result<()> {
-        umask(Mode::from_bits_truncate(self.umask()?));
-        Ok(())
-    }
-
     /// The caller's process.
     pub fn process(&self) -> Result<(Pid, OwnedFd)> {
         let open = |pid| sys::process::open_pidfd(pid).map(|pidfd| (pid, pidfd));
         open(self.tid).or_else(|_| open(Pid::from_raw(self.status("Tgid", 10)? as i32)))
-    }
-
-    /// A duplicate of one of the caller's descriptors.
-    pub fn descriptor(&self, fd: i32) -> Result<OwnedFd> {
-        sys::process::copy_descriptor(self.process()?.1.as_fd(), fd)
     }
 
     /// Runs an operation that may block, until it ends or the caller is killed or signalled.
@@ -286,12 +275,6 @@ impl Drop for Together {
             let _ = sched_setaffinity(*thread, processors);
         }
     }
-}
-
-/// A number in a process's `stat`, counted from the field after its name, which may hold anything.
-pub(super) fn stat_field<T: std::str::FromStr>(stat: &[u8], index: usize) -> Option<T> {
-    let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-    fields.split_whitespace().nth(index)?.parse().ok()
 }
 
 /// Interrupts this thread's blocking calls at intervals, until it is dropped.

@@ -34,10 +34,11 @@ impl Call<'_> {
         let base = if name.path[0] == b'/' { b"/".to_vec() } else { self.base_path(name.directory).ok()? };
         let path = into_path(plain_path(base, &name.path)?);
         let passes = |operation| {
-            mediator
-                .rules
-                .request(operation, &path)
-                .is_none_or(|request| mediator.actor.passes_unnoticed(request))
+            !mediator.rules.view().lacks(operation, &path)
+                && mediator
+                    .rules
+                    .request(operation, &path)
+                    .is_none_or(|request| mediator.actor.passes_unnoticed(request))
         };
         let content = !flags.contains(OFlag::O_DIRECTORY);
         // Opening a device has effects, and these are the only places that have any.
@@ -49,7 +50,7 @@ impl Call<'_> {
         let how = OpenHow::new()
             .flags(flags | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)
             .resolve(ResolveFlag::RESOLVE_NO_SYMLINKS | ResolveFlag::RESOLVE_IN_ROOT);
-        let file = match openat2(&mediator.root, &path, how) {
+        let file = match openat2(&*mediator.tether.root, &path, how) {
             Err(Errno::ENOENT) => return Some(Err(Errno::ENOENT)),
             opened => opened.ok()?,
         };

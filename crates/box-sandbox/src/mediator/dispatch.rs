@@ -14,12 +14,18 @@ use crate::filter::{SYS_FCHMODAT2, SYS_RENAMEAT};
 impl Call<'_> {
     /// A path in argument `index`, relative to the working directory.
     fn name(&self, index: usize) -> Result<Name> {
-        Ok(Name { directory: AT_FDCWD, path: self.path(index)? })
+        Ok(self.redirect(Name { directory: AT_FDCWD, path: self.path(index)? }))
     }
 
     /// A directory descriptor in argument `index`, and a path in the next.
     fn name_at(&self, index: usize) -> Result<Name> {
-        Ok(Name { directory: self.int(index), path: self.path(index + 1)? })
+        Ok(self.redirect(Name { directory: self.int(index), path: self.path(index + 1)? }))
+    }
+
+    /// With no mounts, a few well-known paths lead to the annex.
+    pub(super) fn redirect(&self, name: Name) -> Name {
+        let stand_in = self.mediator.rules.view().stand_in(&name.path);
+        Name { path: stand_in.map_or(name.path, |own| own.into_os_string().into_encoded_bytes()), ..name }
     }
 
     pub(super) fn dispatch(&self) -> Result<Reply> {
@@ -56,8 +62,10 @@ impl Call<'_> {
             SYS_lremovexattr => self.change(by_path(AT_SYMLINK_NOFOLLOW)?, self.old_attribute()?),
             SYS_fremovexattr => self.change(by_descriptor(), self.old_attribute()?),
 
-            SYS_execve => self.launch(&self.name(0)?, self.args[1], 0),
-            SYS_execveat => self.launch(&self.name_at(0)?, self.args[2], int(4)),
+            SYS_execve => self.launch(&Name { directory: AT_FDCWD, path: self.path(0)? }, self.args[1], 0),
+            SYS_execveat => {
+                self.launch(&Name { directory: int(0), path: self.path(1)? }, self.args[2], int(4))
+            }
             SYS_set_tid_address => Ok(Reply::Continue),
             SYS_exit_group => Ok(self.exit(int(0) & 0xff)),
 
@@ -67,6 +75,20 @@ impl Call<'_> {
             SYS_sendmsg => self.send_message(),
             SYS_sendmmsg => self.send_messages(),
             SYS_clone => Ok(self.share_descriptors()),
+
+            // These stop only in Landlock mode.
+            SYS_socket => self.new_socket(),
+            SYS_listen => self.listen(),
+            SYS_setsid | SYS_setpgid => self.regroup(),
+            SYS_kill => self.act_on_group(int(0)),
+            SYS_fcntl => self.act_on_group(int(2)),
+            SYS_setpriority | SYS_ioprio_set => self.act_on(int(1)),
+            SYS_tkill | SYS_tgkill | SYS_rt_sigqueueinfo | SYS_rt_tgsigqueueinfo => self.act_on(int(0)),
+            SYS_prlimit64
+            | SYS_sched_setaffinity
+            | SYS_sched_setattr
+            | SYS_sched_setparam
+            | SYS_sched_setscheduler => self.act_on(int(0)),
             _ => self.dispatch_older(),
         }
     }

@@ -3,15 +3,16 @@
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use box_core::{FileOperation, Outcome};
 use nix::errno::Errno;
-use nix::fcntl::{AtFlags, FcntlArg, OFlag, fcntl};
+use nix::fcntl::{AtFlags, OFlag};
 use nix::sys::stat::{Mode, SFlag, fstat, mkdirat, mknodat};
 use nix::unistd::{AccessFlags, UnlinkatFlags, faccessat, linkat, symlinkat, unlinkat};
 
 use super::call::{Call, Reply, Result};
-use super::object::{Entry, Name, Object, Origin, kind};
+use super::object::{Entry, Name, Origin, kind};
 use super::placing::Placement;
 use crate::sys;
 
@@ -50,10 +51,6 @@ pub(super) fn require_vacant(entry: &Entry, for_directory: bool) -> Result<()> {
     }
 }
 
-fn was_never_named(file: &Object) -> Result<bool> {
-    Ok(OFlag::from_bits_retain(fcntl(&file.fd, FcntlArg::F_GETFL)?).contains(OFlag::O_TMPFILE))
-}
-
 /// The kernel looks at the directory's permissions before it finds `errno`.
 fn unless_unwritable(entry: &Entry, errno: Errno) -> Errno {
     if fstat(&entry.directory).is_ok_and(|directory| directory.st_nlink == 0) {
@@ -73,9 +70,15 @@ impl Call<'_> {
         let _lock = self.lock_to_create(name);
         let entry = self.walk(true).entry(name)?;
         require_vacant(&entry, kind == libc::S_IFDIR)?;
-        if kind != libc::S_IFLNK {
-            self.adopt_umask()?;
-        }
+        let (directory, name) = (&entry.directory, entry.name.as_os_str());
+        let create = self.masked(|| match &creation {
+            Creation::Directory(mode) => mkdirat(directory, name, Mode::from_bits_truncate(*mode)),
+            Creation::Symlink(target) => symlinkat(OsStr::from_bytes(target), directory, name),
+            Creation::Node(mode, device) => {
+                let kind = SFlag::from_bits_retain(mode & libc::S_IFMT);
+                mknodat(directory, name, kind, Mode::from_bits_truncate(*mode), *device)
+            }
+        })?;
         let mut permits = self.permits()?;
         let protections = self.mediator.rules.protections();
         let refuse = |reason| self.refuse(FileOperation::WriteContent, &entry.path, reason);
@@ -94,16 +97,14 @@ impl Call<'_> {
             }
         }
         self.vet_new_repository(&mut permits, &entry)?;
-        let (directory, name) = (&entry.directory, entry.name.as_os_str());
-        permits.perform(Outcome::Completed, || match creation {
-            Creation::Directory(mode) => mkdirat(directory, name, Mode::from_bits_truncate(mode)),
-            Creation::Symlink(target) => symlinkat(OsStr::from_bytes(&target), directory, name),
-            Creation::Node(mode, device) => {
-                let kind = SFlag::from_bits_retain(mode & libc::S_IFMT);
-                mknodat(directory, name, kind, Mode::from_bits_truncate(mode), device)
-            }
-        })?;
+        permits.perform(Outcome::Completed, create)?;
         Ok(Reply::Done)
+    }
+
+    /// As with mounts: a second name in scratch space would outlast the grant, and undo would not see through it.
+    pub(super) fn require_one_grant(&self, a: &Path, b: &Path) -> Result<()> {
+        let view = self.mediator.rules.view();
+        if view.annex.is_none() || view.mount_of(a) == view.mount_of(b) { Ok(()) } else { Err(Errno::EXDEV) }
     }
 
     pub(super) fn link(&self, old: &Name, new: &Name, flags: i32) -> Result<Reply> {
@@ -116,6 +117,7 @@ impl Call<'_> {
         let entry = self.walk(true).entry(new)?;
         require_vacant(&entry, false)?;
         require_one_mount(source.fd.as_fd(), entry.directory.as_fd())?;
+        self.require_one_grant(&source.path, &entry.path)?;
         if source.is(libc::S_IFDIR) {
             return Err(unless_unwritable(&entry, Errno::EPERM));
         }
@@ -135,7 +137,9 @@ impl Call<'_> {
         let operation = placing(kind(&source.stat));
         let placement = match protections.against(operation, &entry.path) {
             // A copy is made there, so the kernel will not be the one to refuse a deleted file.
-            Some(_) if source.stat.st_nlink == 0 && !was_never_named(&source)? => return Err(Errno::ENOENT),
+            Some(_) if source.stat.st_nlink == 0 && !source.held.contains(OFlag::O_TMPFILE) => {
+                return Err(Errno::ENOENT);
+            }
             Some(protection) => Some(self.judge_placing(&mut permits, protection, &source, &entry.path)?),
             None => permits.need_vetted(operation, &entry.path).map(|()| None)?,
         };

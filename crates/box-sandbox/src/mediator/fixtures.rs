@@ -26,8 +26,13 @@ pub(crate) struct Held {
 impl Fixtures {
     pub(crate) fn hold(self: Arc<Self>, view: &View) -> Held {
         let mounts = view.mounts.iter().map(|mount| &mount.path);
-        let own: Vec<_> =
-            mounts.chain(&view.hidden).chain(&view.tools).chain([&view.home]).cloned().collect();
+        let own: Vec<_> = mounts
+            .chain(&view.hidden)
+            .chain(&view.tools)
+            .chain([&view.home])
+            .cloned()
+            .chain(view.scratch_trees())
+            .collect();
         self.0.write().0.extend(own.iter().cloned());
         Held { all: self, own }
     }

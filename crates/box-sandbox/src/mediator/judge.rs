@@ -79,7 +79,7 @@ impl<'a> Call<'a> {
     }
 
     fn write_error_stream(&self, text: &str) -> Result<()> {
-        let stream = self.descriptor(libc::STDERR_FILENO)?;
+        let stream = self.writer(libc::STDERR_FILENO)?;
         self.confirm()?;
         // A terminal that is not reading lines belongs to a full-screen program, and nobody reads
         // a device that is no terminal.
@@ -125,7 +125,9 @@ impl Permits<'_> {
 
     fn ask(&mut self, operation: FileOperation, path: &Path, request: Option<Request>) -> Result<()> {
         let mediator = self.call.mediator;
-        if let Some(request) = request {
+        if mediator.rules.view().lacks(operation, path) {
+            return Err(Errno::ENOENT);
+        } else if let Some(request) = request {
             let answers = self.call.answers(mediator.actor.answers_to(&request));
             let permit = mediator.actor.decide(request.with_answers(answers.as_ref()));
             if permit.is_err() && operation.action() == Action::FsWrite {

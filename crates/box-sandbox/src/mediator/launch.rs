@@ -16,10 +16,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::stat::{Mode, fstatat};
 use nix::unistd::{AccessFlags, Pid, faccessat};
 
-use super::call::{Call, Reply, Result, stat_field};
+use super::call::{Call, Reply, Result};
 use super::object::{Name, Object, Origin, identity};
 use super::processes::{Expected, Image, Verdict, clear_lineage, has_lineage, mark_lineage};
-use crate::init;
+use crate::{family, init};
 
 // The kernel's own limits.
 const MAX_ARGUMENT: usize = 32 * 4096;
@@ -49,7 +49,8 @@ impl Call<'_> {
         let launch = self.describe_launch(&name.path, &program, &links, &words, lineage)?;
         let is_box = program.origin == Origin::Named
             && (program.path == Path::new(BOX_MOUNT).join(init::BINARY)
-                || self.mediator.rules.view().tools.contains(&program.path));
+                || self.mediator.rules.view().tools.contains(&program.path)
+                || self.is_own_binary(&program));
 
         // For a script, the kernel puts its interpreter and its path in front of the arguments.
         let mut interpreters = Vec::new();
@@ -87,6 +88,13 @@ impl Call<'_> {
         Ok(Reply::Continue)
     }
 
+    /// With no mounts it is at its path on the host, where it could be replaced.
+    fn is_own_binary(&self, program: &Object) -> bool {
+        self.mediator.annex().is_some_and(|annex| annex.binary == program.path)
+            && fstatat(&self.mediator.proc, "self/exe", AtFlags::empty())
+                .is_ok_and(|own| identity(&own) == identity(&program.stat))
+    }
+
     fn decide_launch(&self, launch: &Launch, interpreters: &[Launch]) -> Result<LaunchPermit> {
         let mediator = self.mediator;
         let answers = self.launch_answers(self.tid);
@@ -114,6 +122,12 @@ impl Call<'_> {
 
     /// Running a program reads it, and a debugger can then read it out.
     fn load(&self, program: &Object) -> Result<()> {
+        if self.mediator.annex().is_some()
+            && program.path.as_os_str().as_bytes().starts_with(b"/memfd:")
+            && program.stat.st_nlink == 0
+        {
+            return Ok(());
+        }
         let mut permits = self.permits()?;
         permits.need(FileOperation::ReadContent, &program.path)?;
         permits.perform(Outcome::Completed, || Ok(()))
@@ -147,11 +161,9 @@ impl Call<'_> {
 
     /// Its place in the tree of launches, where a process that has only forked is passed over.
     fn place_in_tree(&self, pid: Pid) -> Process {
-        let parent =
-            |pid: &Pid| stat_field(&std::fs::read(format!("/proc/{pid}/stat")).ok()?, 1).map(Pid::from_raw);
         let launchers = &self.mediator.launchers;
         let depth = if launchers.lock().is_empty() { 0 } else { MAX_FORKS };
-        let mut ancestors = std::iter::successors(Some(pid), parent).skip(1).take(depth);
+        let mut ancestors = family::ancestors(pid).take(depth);
         let parent = ancestors.find(|own| launchers.lock().contains(own));
         let mut launchers = launchers.lock();
         if launchers.len() % PRUNE_EVERY == PRUNE_EVERY - 1 {

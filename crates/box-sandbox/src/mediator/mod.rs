@@ -7,6 +7,7 @@
 mod asking;
 mod attributes;
 mod call;
+mod descriptors;
 mod direct;
 mod dispatch;
 mod entries;
@@ -14,6 +15,7 @@ mod fixtures;
 mod judge;
 mod keeping;
 mod launch;
+mod neighbours;
 mod object;
 mod open;
 mod placing;
@@ -21,7 +23,9 @@ mod processes;
 mod protected;
 mod rename;
 mod send;
+mod shared_network;
 mod socket;
+mod umask;
 mod walk;
 mod workers;
 
@@ -29,44 +33,52 @@ use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use box_core::Actor;
+use box_core::annex::Annex;
 use box_core::approvals::Answers;
 use box_core::files::FileRules;
 use box_core::undo::Journal;
+use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
 
 pub use self::fixtures::Fixtures;
 use self::fixtures::Held;
+use self::neighbours::Terminals;
 use self::processes::Processes;
 pub(crate) use self::processes::clear_lineage;
+use self::shared_network::SharedNetwork;
 use self::socket::OwnSockets;
 use self::workers::Workers;
+use crate::error::During;
 use crate::filter::Stops;
 use crate::sys::seccomp::Listener;
-use crate::{Channel, Report};
+use crate::tether::Tether;
+use crate::{Channel, Endpoints, Report, SetupError, sys};
 
 /// Gives the address in the sandbox at which the gateway takes a connection meant for another. It can ask
 /// which program is connecting.
 pub type Steer = Box<dyn Fn(SocketAddr, &dyn Fn() -> Option<String>) -> std::net::SocketAddrV4 + Send + Sync>;
+
+/// Gives the gateway its end of a connection that has been steered to this address, in Landlock mode.
+pub type HandOver = Box<dyn Fn(std::net::TcpStream, std::net::SocketAddrV4) + Send + Sync>;
 
 /// A file's device and inode.
 type FileId = (u64, u64);
 
 pub(crate) struct Parts {
     pub listener: OwnedFd,
-    pub root: OwnedFd,
+    pub tether: Arc<Tether>,
     pub errands: Channel,
-    /// The sandbox's network namespace.
-    pub network: u64,
     /// The standard streams, which come from outside the sandbox's view.
     pub inherited: Vec<FileId>,
     pub rules: Arc<FileRules>,
@@ -74,17 +86,22 @@ pub(crate) struct Parts {
     pub journal: Arc<Journal>,
     pub fixtures: Held,
     pub steer: Steer,
+    pub hand_over: HandOver,
     pub stops: Stops,
 }
 
 pub(crate) struct Mediator {
     listener: Listener,
-    root: OwnedFd,
+    tether: Arc<Tether>,
     /// The host's `/proc`, and the supervisor's descriptors in it.
     proc: OwnedFd,
     own_descriptors: OwnedFd,
     errands: Mutex<Channel>,
-    network: u64,
+    /// The sandbox's network namespace, unless it shares the host's.
+    network: Option<u64>,
+    shared_network: SharedNetwork,
+    terminals: Terminals,
+    pub copies_descriptors: bool,
     inherited: Vec<FileId>,
     rules: Arc<FileRules>,
     actor: Actor,
@@ -111,7 +128,24 @@ pub(crate) struct Mediator {
 }
 
 impl Mediator {
-    pub fn start(parts: Parts) -> io::Result<Arc<Self>> {
+    pub fn start(parts: Parts, endpoints: &Endpoints) -> Result<Arc<Self>, SetupError> {
+        let workload = &parts.tether.workload;
+        // No process has anything at this address, so only the error says whether it could be read.
+        let nothing = [RemoteIoVec { base: 0, len: 1 }];
+        if process_vm_readv(workload.pid, &mut [io::IoSliceMut::new(&mut [0])], &nothing)
+            != Err(Errno::EFAULT)
+        {
+            return Err(SetupError::Unreadable);
+        }
+        let copies_descriptors = sys::process::copy_descriptor(workload.pidfd.as_fd(), 0).is_ok();
+        if !copies_descriptors && !parts.stops.shares_host {
+            return Err(SetupError::Unverified("the supervisor may not copy its descriptors".into()));
+        }
+        Self::new(parts, endpoints, copies_descriptors).during("starting the mediator")
+    }
+
+    fn new(parts: Parts, endpoints: &Endpoints, copies_descriptors: bool) -> io::Result<Arc<Self>> {
+        let network = endpoints.network.as_ref().map(|(_, gateway)| sys::net::namespace(gateway.as_fd()));
         let directory =
             |path| open(path, OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty());
         let mediator = Arc::new(Self {
@@ -119,7 +153,11 @@ impl Mediator {
             proc: directory("/proc")?,
             own_descriptors: directory("/proc/self/fd")?,
             errands: Mutex::new(parts.errands),
-            network: parts.network,
+            network: network.transpose()?,
+            shared_network: SharedNetwork::new(parts.hand_over),
+            terminals: Terminals::default(),
+            copies_descriptors,
+            sockets: OwnSockets::new(&parts.tether.root, parts.rules.view())?,
             inherited: parts.inherited,
             rules: parts.rules,
             actor: parts.actor,
@@ -128,7 +166,6 @@ impl Mediator {
             launchers: Mutex::default(),
             fixtures: parts.fixtures,
             steer: parts.steer,
-            sockets: OwnSockets::new(&parts.root)?,
             descriptors_shared: AtomicBool::new(false),
             processes: Processes::new(parts.stops.exits)?,
             staged: Mutex::default(),
@@ -137,10 +174,16 @@ impl Mediator {
             explained: Mutex::default(),
             approved: Mutex::default(),
             workers: Workers::default(),
-            root: parts.root,
+            tether: parts.tether,
         });
+        endpoints.terminal.iter().try_for_each(|outer| mediator.note_terminal(outer))?;
         mediator.start_workers()?;
         Ok(mediator)
+    }
+
+    /// Only a sandbox in Landlock mode has one.
+    pub fn annex(&self) -> Option<&Annex> {
+        self.rules.view().annex.as_ref()
     }
 
     /// Finishes what the sandbox's processes left open, now that none of them is left.

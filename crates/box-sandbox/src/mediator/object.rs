@@ -45,6 +45,8 @@ pub(super) struct Object {
     pub stat: FileStat,
     pub path: PathBuf,
     pub origin: Origin,
+    /// The flags of the caller's descriptor, if it was reached by one. Otherwise it is as good as a handle.
+    pub held: OFlag,
 }
 
 /// A name in a pinned directory, which need not exist.
@@ -79,11 +81,16 @@ pub(super) fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 impl Object {
     pub fn named(fd: OwnedFd, path: PathBuf) -> Result<Self> {
-        Ok(Self { stat: fstat(&fd)?, fd, path, origin: Origin::Named })
+        Ok(Self { stat: fstat(&fd)?, fd, path, origin: Origin::Named, held: HANDLE })
     }
 
     pub fn is(&self, wanted: u32) -> bool {
         kind(&self.stat) == wanted
+    }
+
+    pub fn is_held_for_writing(&self) -> bool {
+        !self.held.contains(OFlag::O_PATH)
+            && matches!(self.held & OFlag::O_ACCMODE, OFlag::O_WRONLY | OFlag::O_RDWR)
     }
 
     /// Its name among the supervisor's descriptors, through which it can be opened or changed.
@@ -126,7 +133,7 @@ impl Mediator {
         let how = OpenHow::new()
             .flags(HANDLE | OFlag::O_NOFOLLOW)
             .resolve(ResolveFlag::RESOLVE_NO_SYMLINKS | ResolveFlag::RESOLVE_IN_ROOT);
-        let (mut rest, mut above) = (path.as_os_str().as_bytes(), None);
+        let (mut rest, mut above) = (path.as_os_str().as_bytes(), None::<OwnedFd>);
         while rest.len() >= PATH_MAX {
             let part;
             (part, rest) = rest.split_at(
@@ -136,9 +143,9 @@ impl Mediator {
                     .filter(|&at| at > 0)
                     .ok_or(Errno::ENAMETOOLONG)?,
             );
-            above = Some(openat2(above.as_ref().unwrap_or(&self.root), part, how)?);
+            above = Some(openat2(above.as_ref().unwrap_or(&*self.tether.root), part, how)?);
         }
-        Object::named(openat2(above.as_ref().unwrap_or(&self.root), rest, how)?, path.to_owned())
+        Object::named(openat2(above.as_ref().unwrap_or(&*self.tether.root), rest, how)?, path.to_owned())
     }
 
     /// Opens afresh what one of the supervisor's descriptors refers to.
@@ -206,7 +213,13 @@ impl Call<'_> {
         let origin = if mediator.inherited.contains(&identity(&stat)) {
             Origin::Inherited
         } else if path.is_absolute() && self.mediator.pin(path).is_ok_and(same) {
-            return Ok(Object { fd, stat, path: into_path(description), origin: Origin::Named });
+            return Ok(Object {
+                fd,
+                stat,
+                path: into_path(description),
+                origin: Origin::Named,
+                held: HANDLE,
+            });
         } else if mediator.rules.is_uniform()
             && path.is_absolute()
             && in_view()
@@ -217,13 +230,13 @@ impl Call<'_> {
             Origin::Nameless
         };
         let path = into_path(description.strip_suffix(DELETED).unwrap_or(&description).to_vec());
-        Ok(Object { fd, stat, path, origin })
+        Ok(Object { fd, stat, path, origin, held: HANDLE })
     }
 
     /// The caller's working directory, or what one of its descriptors refers to.
     pub(super) fn base(&self, directory: i32) -> Result<OwnedFd> {
         if directory != libc::AT_FDCWD {
-            return self.descriptor(directory);
+            return self.handle_on(directory);
         }
         openat(&self.mediator.proc, &*self.proc_name("cwd"), HANDLE, Mode::empty())
     }

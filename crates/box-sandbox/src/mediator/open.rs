@@ -4,25 +4,27 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use box_core::paths::within;
+use box_core::paths::{DEVICES, within};
 use box_core::protect::Protection;
 use box_core::{FileOperation, Outcome, Reason};
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, ResolveFlag, fcntl, openat};
+use nix::fcntl::{OFlag, ResolveFlag, openat};
 use nix::sys::stat::{Mode, makedev};
 
-use super::call::{Call, Reply, Result, stat_field};
+use super::call::{Call, Reply, Result};
 use super::judge::Permits;
+use super::neighbours::NEW_TERMINAL;
 use super::object::{Entry, Found, Name, Object, Origin, proc_process};
 use super::protected::makes_repository;
+use crate::family::stat_field;
 
 /// `O_TMPFILE` without the `O_DIRECTORY` that is part of it.
 const TMPFILE: OFlag = OFlag::O_TMPFILE.difference(OFlag::O_DIRECTORY);
 /// The supervisor must neither keep the descriptor in a child nor gain a terminal by it.
 const OURS: OFlag = OFlag::O_CLOEXEC.union(OFlag::O_NOCTTY);
 const CONTROLLING_TERMINAL: u64 = makedev(5, 0);
-/// What `ps` reads of init. The rest is as private as the kernel would keep it.
-const PUBLIC_OF_INIT: [&str; 8] =
+/// What `ps` reads of init and of the host's processes. The rest is as private as the kernel would keep it.
+const PUBLIC_OF_PROCESS: [&str; 8] =
     ["cgroup", "cmdline", "comm", "mountinfo", "mounts", "stat", "statm", "status"];
 /// How often to look again when another process creates the file first.
 const MAX_TRIES: usize = 16;
@@ -151,7 +153,6 @@ impl Call<'_> {
     }
 
     fn permits_to_create(&self, path: &Path, opening: Opening) -> Result<Permits<'_>> {
-        self.adopt_umask()?;
         let mut permits = self.permits()?;
         permits.need(FileOperation::WriteContent, path)?;
         if opening.reads() {
@@ -163,7 +164,7 @@ impl Call<'_> {
     fn open_new(&self, entry: &Entry, opening: Opening) -> Result<Reply> {
         // O_EXCL: whatever has appeared under the name since the lookup has not been judged.
         let flags = opening.flags | OURS | OFlag::O_EXCL;
-        let create = || openat(&entry.directory, entry.name.as_os_str(), flags, opening.mode);
+        let create = self.masked(|| openat(&entry.directory, entry.name.as_os_str(), flags, opening.mode))?;
         let permits = self.permits_to_create(&entry.path, opening)?;
         let fd = permits.perform(Outcome::DescriptorIssued, create)?;
         self.remember_if_deep(&entry.path, &fd);
@@ -178,7 +179,7 @@ impl Call<'_> {
         } else if object.is(libc::S_IFLNK) {
             return Err(Errno::ELOOP);
         } else if opening.has(TMPFILE) {
-            let create = || openat(&object.fd, ".", opening.flags | OURS, opening.mode);
+            let create = self.masked(|| openat(&object.fd, ".", opening.flags | OURS, opening.mode))?;
             let permits = self.permits_to_create(&object.path.join("#unnamed"), opening)?;
             return permits.perform(Outcome::DescriptorIssued, create).map(|fd| opening.reply(fd));
         } else if directory && (opening.writes() || opening.has(OFlag::O_CREAT)) {
@@ -188,7 +189,14 @@ impl Call<'_> {
         if object.is(libc::S_IFCHR) && object.origin == Origin::Named && self.is_own_device(&object.path) {
             // Landlock lets the workload itself write to these devices and to nothing else, so the
             // answer is the same for any path. Only so can it gain a controlling terminal.
-            if opening.fixed_flags && matches!(opening.access(), OFlag::O_WRONLY | OFlag::O_RDWR) {
+            let is_walled =
+                self.mediator.annex().is_none() || DEVICES.iter().any(|own| object.path == Path::new(own));
+            if !is_walled && !self.mediator.may_open_terminal(object) {
+                return Err(Errno::ENOENT);
+            } else if is_walled
+                && opening.fixed_flags
+                && matches!(opening.access(), OFlag::O_WRONLY | OFlag::O_RDWR)
+            {
                 return Ok(Reply::Continue);
             } else if object.stat.st_rdev == CONTROLLING_TERMINAL {
                 return self.open_existing(&self.controlling_terminal()?, opening, still);
@@ -198,7 +206,7 @@ impl Call<'_> {
         let mut permits = self.permits()?;
         if matches!(object.origin, Origin::Named | Origin::Former) {
             self.remember_if_deep(&object.path, &object.fd);
-            check_proc(&object.path, directory, opening)?;
+            self.check_proc(&object.path, directory, opening)?;
             if opening.writes() {
                 permits.need_on(FileOperation::WriteContent, &object.path, &object.stat)?;
             }
@@ -206,7 +214,7 @@ impl Call<'_> {
                 let operation = if directory { FileOperation::Enumerate } else { FileOperation::ReadContent };
                 permits.need(operation, &object.path)?;
             }
-        } else if !is_already_open(object, opening)? {
+        } else if !is_already_open(object, opening) {
             let operation =
                 if opening.writes() { FileOperation::WriteContent } else { FileOperation::ReadContent };
             let why = "This file has no name in the sandbox, so it can be reopened only as its descriptor already is.";
@@ -220,9 +228,13 @@ impl Call<'_> {
         let flags = opening.flags.difference(OFlag::O_CREAT | OFlag::O_NOFOLLOW) | OURS;
         let reopen = || self.mediator.reopen(&object.fd, flags);
         let may_block = !(directory || object.is(libc::S_IFREG));
-        permits
-            .perform(Outcome::DescriptorIssued, || if may_block { self.blocking(reopen) } else { reopen() })
-            .map(|fd| opening.reply(fd))
+        let fd = permits.perform(Outcome::DescriptorIssued, || {
+            if may_block { self.blocking(reopen) } else { reopen() }
+        })?;
+        if object.is(libc::S_IFCHR) && object.stat.st_rdev == NEW_TERMINAL {
+            self.mediator.note_terminal(&fd)?;
+        }
+        Ok(opening.reply(fd))
     }
 
     fn is_own_device(&self, path: &Path) -> bool {
@@ -235,33 +247,33 @@ impl Call<'_> {
         let device = device.filter(|&device| device != 0).ok_or(Errno::ENXIO)?;
         self.mediator.pin(Path::new(&format!("/dev/pts/{}", nix::sys::stat::minor(device))))
     }
-}
 
-/// The supervisor has rights over the sandbox's processes that the caller lacks, and a root user
-/// could set the host's parameters.
-fn check_proc(path: &Path, directory: bool, opening: Opening) -> Result<()> {
-    let allowed = match proc_process(path) {
-        Some(1) if opening.writes() => false,
-        Some(1) if directory => !path.ends_with("fd") && !path.ends_with("map_files"),
-        Some(1) => PUBLIC_OF_INIT.iter().any(|public| path.ends_with(public)),
-        Some(_) => !opening.writes() || !path.as_os_str().as_bytes().windows(5).any(|part| part == b"/net/"),
-        None => !opening.writes() || !within(path, "/proc"),
-    };
-    if allowed { Ok(()) } else { Err(Errno::EACCES) }
+    /// The supervisor has rights over processes that the caller lacks, and a root user could set the host's parameters.
+    fn check_proc(&self, path: &Path, directory: bool, opening: Opening) -> Result<()> {
+        let allowed = match proc_process(path).map(|process| self.mediator.is_workloads(process)) {
+            Some(false) if opening.writes() => false,
+            Some(false) if directory => !["fd", "fdinfo", "map_files"].iter().any(|own| path.ends_with(own)),
+            Some(false) => PUBLIC_OF_PROCESS.iter().any(|public| path.ends_with(public)),
+            Some(true) => {
+                !opening.writes() || !path.as_os_str().as_bytes().windows(5).any(|part| part == b"/net/")
+            }
+            None => !opening.writes() || !within(path, "/proc"),
+        };
+        if allowed { Ok(()) } else { Err(Errno::EACCES) }
+    }
 }
 
 /// An object with no name in the sandbox cannot be judged, so reopening it through `/proc` must give
 /// no more than its descriptor does already.
-fn is_already_open(object: &Object, opening: Opening) -> Result<bool> {
+fn is_already_open(object: &Object, opening: Opening) -> bool {
     let description = object.path.as_os_str().as_bytes();
-    let held = OFlag::from_bits_retain(fcntl(&object.fd, FcntlArg::F_GETFL)?);
     // Pipes and memfds were never in the file tree.
     let anonymous =
         !description.starts_with(b"/") || (description.starts_with(b"/memfd:") && object.stat.st_nlink == 0);
-    let access = held & OFlag::O_ACCMODE;
-    Ok((anonymous && object.origin == Origin::Nameless)
+    (anonymous && object.origin == Origin::Nameless)
         || (object.is(libc::S_IFDIR) && object.stat.st_nlink == 0)
-        || (!held.contains(OFlag::O_PATH)
-            && (!opening.reads() || matches!(access, OFlag::O_RDONLY | OFlag::O_RDWR))
-            && (!opening.writes() || matches!(access, OFlag::O_WRONLY | OFlag::O_RDWR))))
+        || (!object.held.contains(OFlag::O_PATH)
+            && (!opening.reads()
+                || matches!(object.held & OFlag::O_ACCMODE, OFlag::O_RDONLY | OFlag::O_RDWR))
+            && (!opening.writes() || object.is_held_for_writing()))
 }

@@ -252,7 +252,7 @@ impl Call<'_> {
         if !matches!(staging.protection, Protection::GitConfig | Protection::GitDirectory) {
             await_room_in_this_second();
         }
-        self.adopt_umask()?;
+        let create = self.masked(|| unnamed_file(&entry.directory, mode | Mode::S_IRUSR))?;
         let mut permits = self.permits()?;
         permits.need_vetted(FileOperation::WriteContent, &entry.path)?;
         let (writer, file) = permits.perform(Outcome::DescriptorIssued, || {
@@ -260,7 +260,7 @@ impl Call<'_> {
             if entry.name == "commondir" {
                 mediator.install_copy(COMMON_DIRECTORY, mode.bits() & !self.umask()?, entry)?;
             }
-            let writer = unnamed_file(&entry.directory, mode | Mode::S_IRUSR)?;
+            let writer = create()?;
             mediator.reader(&writer).map(|file| (writer.into(), file))
         })?;
         mediator.ever_staged.lock().insert(identity(&fstat(&file)?));

@@ -38,6 +38,11 @@ impl Call<'_> {
         let points = self.mediator.fixtures.exclusive();
         let (from, to) = (self.walk(true).entry(old)?, self.walk(true).entry(new)?);
         require_one_mount(from.directory.as_fd(), to.directory.as_fd())?;
+        // By their directories, since what is moved may itself be a grant.
+        self.require_one_grant(
+            from.path.parent().unwrap_or(&from.path),
+            to.path.parent().unwrap_or(&to.path),
+        )?;
         if from.is_special() || to.is_special() {
             return Err(if flags == keep && !from.is_special() { Errno::EEXIST } else { Errno::EBUSY });
         }

@@ -133,7 +133,7 @@ impl Call<'_> {
                         if held.len() == sys::net::SCM_MAX_FD {
                             return Err(Errno::EINVAL);
                         }
-                        let copy = self.descriptor(i32::from_ne_bytes(*number))?;
+                        let copy = self.duplicate(i32::from_ne_bytes(*number))?;
                         *number = copy.as_raw_fd().to_ne_bytes();
                         held.push(copy);
                     }

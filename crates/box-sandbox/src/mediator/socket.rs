@@ -9,9 +9,11 @@ use std::path::Path;
 
 use box_core::host::SANDBOX_ADDRESS;
 use box_core::paths::{BOX_MOUNT, within};
+use box_core::view::View;
 use box_core::{FileOperation, Outcome, Reason};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl, openat};
+use nix::sys::socket::{getsockopt, sockopt};
 use nix::sys::stat::{Mode, fstat};
 use parking_lot::Mutex;
 
@@ -27,10 +29,15 @@ use crate::{init, sys};
 pub(super) struct OwnSockets(Mutex<HashMap<FileId, OwnedFd>>);
 
 impl OwnSockets {
-    pub fn new(root: &OwnedFd) -> Result<Self> {
+    pub fn new(root: &OwnedFd, view: &View) -> Result<Self> {
         let sockets = Self(Mutex::default());
-        let path = Path::new(&BOX_MOUNT[1..]).join(init::SOCKET);
-        sockets.add(openat(root, &path, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?)?;
+        let path = view.place(BOX_MOUNT).join(init::SOCKET);
+        sockets.add(openat(
+            root,
+            path.strip_prefix("/").unwrap_or(&path),
+            OFlag::O_PATH | OFlag::O_CLOEXEC,
+            Mode::empty(),
+        )?)?;
         Ok(sockets)
     }
 
@@ -50,7 +57,7 @@ pub(super) struct Address(pub Vec<u8>);
 impl Address {
     pub const MAX: usize = size_of::<libc::sockaddr_storage>();
 
-    fn new(family: i32, parts: &[&[u8]]) -> Self {
+    pub fn new(family: i32, parts: &[&[u8]]) -> Self {
         Self([&(family as u16).to_ne_bytes()[..], &parts.concat()].concat())
     }
 
@@ -65,8 +72,17 @@ impl Address {
             .then(|| Name { directory: libc::AT_FDCWD, path: path.to_vec() })
     }
 
+    pub fn abstract_name(&self) -> Option<&[u8]> {
+        self.0.get(2..)?.strip_prefix(&[0]).filter(|_| self.family() == Some(libc::AF_UNIX))
+    }
+
+    /// If it is an Internet address.
+    pub fn port(&self) -> Option<u16> {
+        Some(u16::from_be_bytes(*self.0.get(2..)?.first_chunk()?))
+    }
+
     fn internet(&self) -> Option<SocketAddr> {
-        let port = u16::from_be_bytes(*self.0.get(2..)?.first_chunk()?);
+        let port = self.port()?;
         let ip: IpAddr = match self.family()? {
             libc::AF_INET => Ipv4Addr::from(*self.0.get(4..)?.first_chunk::<4>()?).into(),
             libc::AF_INET6 => Ipv6Addr::from(*self.0.get(8..)?.first_chunk::<16>()?).to_canonical(),
@@ -75,7 +91,7 @@ impl Address {
         Some(SocketAddr::new(ip, port))
     }
 
-    fn of(to: SocketAddrV4, family: i32) -> Self {
+    pub fn of(to: SocketAddrV4, family: i32) -> Self {
         let port = to.port().to_be_bytes();
         match family {
             libc::AF_INET => Self::new(family, &[&port, &to.ip().octets(), &[0; 8]]),
@@ -94,6 +110,10 @@ pub(super) struct Socket {
 }
 
 impl Socket {
+    fn is_internet(&self) -> bool {
+        [libc::AF_INET, libc::AF_INET6].contains(&self.family)
+    }
+
     pub fn blocks(&self) -> Result<bool> {
         Ok(fcntl(&self.fd, FcntlArg::F_GETFL)? & libc::O_NONBLOCK == 0)
     }
@@ -101,9 +121,20 @@ impl Socket {
 
 impl Call<'_> {
     pub(super) fn socket(&self, number: i32) -> Result<Socket> {
-        let fd = self.descriptor(number)?;
+        let fd = if self.mediator.copies_descriptors {
+            self.duplicate(number)
+        } else {
+            self.unused_socket(number)
+        }?;
         let (family, kind) = sys::net::kind(fd.as_fd())?;
-        let is_own = sys::net::namespace(fd.as_fd())? == self.mediator.network;
+        let is_own = match self.mediator.network {
+            Some(own) => sys::net::namespace(fd.as_fd())? == own,
+            None if family == libc::AF_UNIX || family == libc::AF_NETLINK => true,
+            None => {
+                kind == libc::SOCK_STREAM
+                    && getsockopt(&fd, sockopt::BindToDevice)?.as_encoded_bytes().starts_with(b"lo")
+            }
+        };
         Ok(Socket { fd, family, kind, is_own })
     }
 
@@ -122,11 +153,24 @@ impl Call<'_> {
             return Err(Errno::EACCES);
         }
         self.confirm()?;
-        Ok((socket, address))
+        let shared = self.mediator.annex().map(|_| &self.mediator.shared_network);
+        Ok((
+            socket,
+            match shared {
+                Some(network) => network.own_name(address),
+                None => address,
+            },
+        ))
     }
 
     pub(super) fn connect(&self) -> Result<Reply> {
         let (socket, address) = self.socket_arguments()?;
+        if self.mediator.annex().is_some() && socket.is_internet() {
+            let to = address.internet().filter(|_| address.family() == Some(socket.family));
+            return self
+                .connect_on_host(&socket, to.ok_or(Errno::EAFNOSUPPORT)?, &address)
+                .map(|()| Reply::Done);
+        }
         let outbound = |to: &SocketAddr| {
             socket.kind == libc::SOCK_STREAM
                 && address.family() == Some(socket.family)
@@ -136,9 +180,17 @@ impl Call<'_> {
             Some(to) => (Address::of((self.mediator.steer)(to, &|| self.program()), socket.family), None),
             None => self.pin_address(&socket, address)?,
         };
+        self.dial(&socket, &address).map(|()| Reply::Done)
+    }
+
+    pub(super) fn dial(&self, socket: &Socket, address: &Address) -> Result<()> {
         let connect = || sys::net::connect(socket.fd.as_fd(), &address.0);
         let waits = socket.kind != libc::SOCK_DGRAM && socket.blocks()?;
-        if waits { self.blocking(connect) } else { connect() }.map(|()| Reply::Done)
+        let dialled = if waits { self.blocking(connect) } else { connect() };
+        if !self.mediator.copies_descriptors && matches!(dialled, Ok(()) | Err(Errno::EINPROGRESS)) {
+            self.mediator.shared_network.release(&socket.fd);
+        }
+        dialled
     }
 
     /// The address that the supervisor gives a message, and what must stay open until it is sent.
@@ -162,7 +214,7 @@ impl Call<'_> {
         let Some(name) = address.path().filter(|_| socket.family == libc::AF_UNIX) else {
             return Ok((address, None));
         };
-        let file = self.reachable_socket(&name)?;
+        let file = self.reachable_socket(&self.redirect(name))?;
         Ok((Address::new(socket.family, &[file.full_handle().as_bytes_with_nul()]), Some(file)))
     }
 
@@ -177,6 +229,9 @@ impl Call<'_> {
         if own || self.mediator.rules.view().sockets.contains(&file.path) {
             return Ok(file);
         }
+        if self.mediator.rules.view().lacks(FileOperation::ReadContent, &file.path) {
+            return Err(Errno::ENOENT);
+        }
         let why = "The socket was made outside this sandbox. To reach it, add it to `sockets` in box.toml.";
         self.refuse(FileOperation::WriteContent, &file.path, Reason::new("sockets", why));
         // Not EACCES: a program must be able to clear away the dead socket of an earlier run.
@@ -185,11 +240,18 @@ impl Call<'_> {
 
     pub(super) fn bind(&self) -> Result<Reply> {
         let (socket, address) = self.socket_arguments()?;
-        match address.path().filter(|_| socket.family == libc::AF_UNIX) {
-            Some(name) => self.bind_file(socket.fd.as_fd(), name),
-            None => sys::net::bind(socket.fd.as_fd(), &address.0),
+        let network = &self.mediator.shared_network;
+        if self.mediator.annex().is_some() && socket.is_internet() {
+            network.before_bind(&address)?;
         }
-        .map(|()| Reply::Done)
+        match address.path().filter(|_| socket.family == libc::AF_UNIX) {
+            Some(name) => self.bind_file(socket.fd.as_fd(), self.redirect(name)),
+            None => sys::net::bind(socket.fd.as_fd(), &address.0),
+        }?;
+        if socket.family == libc::AF_NETLINK {
+            network.release(&socket.fd);
+        }
+        Ok(Reply::Done)
     }
 
     fn bind_file(&self, socket: BorrowedFd, name: Name) -> Result<()> {

@@ -4,7 +4,7 @@
 //! and `/proc/self` would be the supervisor.
 
 use std::ffi::OsStr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -43,7 +43,10 @@ impl<'a> Call<'a> {
             return Err(Errno::EINVAL);
         }
         if name.path.is_empty() && flags & libc::AT_EMPTY_PATH != 0 {
-            return Ok((self.identify(self.base(name.directory)?)?, Vec::new()));
+            let is_cwd = name.directory == libc::AT_FDCWD;
+            let object =
+                if is_cwd { self.identify(self.base(name.directory)?) } else { self.held(name.directory) };
+            return Ok((object?, Vec::new()));
         }
         let mut walk = self.walk(flags & libc::AT_SYMLINK_NOFOLLOW == 0);
         Ok((walk.object(name)?, walk.links))
@@ -190,7 +193,9 @@ impl Walk<'_> {
                 continue;
             }
             if proc_process(&at.path).is_some() {
-                at = self.magic_link(&next.path, || openat(&at.fd, name, HANDLE, Mode::empty()))?;
+                let call = self.call;
+                at = self
+                    .magic_link(&next.path, || call.identify(openat(&at.fd, name, HANDLE, Mode::empty())?))?;
                 continue;
             }
 
@@ -256,22 +261,25 @@ impl Walk<'_> {
             return Ok(None);
         }
         let call = self.call;
-        let copy = || call.descriptor(number.into()).map_err(|_| Errno::ENOENT);
+        let copy = || {
+            call.held(number.into())
+                .map_err(|errno| if errno == Errno::EBADF { Errno::ENOENT } else { errno })
+        };
         self.magic_link(&at.path.join(name), copy).map(Some)
     }
 
     /// A link in a process's `/proc` directory leads to an object, not to a path.
-    fn magic_link(&mut self, link: &Path, follow: impl FnOnce() -> Result<OwnedFd>) -> Result<Object> {
+    fn magic_link(&mut self, link: &Path, follow: impl FnOnce() -> Result<Object>) -> Result<Object> {
         self.count_link(link, ResolveFlag::RESOLVE_NO_SYMLINKS | ResolveFlag::RESOLVE_NO_MAGICLINKS)?;
         if self.restrictions.intersects(
             ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_XDEV,
         ) {
             return Err(Errno::EXDEV);
         }
-        if proc_process(link) == Some(1) {
+        if proc_process(link).is_some_and(|process| !self.call.mediator.is_workloads(process)) {
             return Err(Errno::EACCES);
         }
-        let object = self.call.identify(follow()?)?;
+        let object = follow()?;
         // The descriptor may have come from another view, where the mount is less restricted.
         if object.origin == Origin::Named { self.call.mediator.pin(&object.path) } else { Ok(object) }
     }

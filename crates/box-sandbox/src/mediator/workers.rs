@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sched::{CloneFlags, unshare};
 use nix::sys::pthread::pthread_kill;
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
@@ -55,9 +54,8 @@ impl Mediator {
     fn work(self: Arc<Self>) {
         // A worker acts for the sandbox, so it needs a umask of its own and must have no more
         // privilege than the sandbox has, even where box runs as root.
-        unshare(CloneFlags::CLONE_FS)
-            .and_then(|()| sys::process::drop_capabilities())
-            .expect("a thread can always unshare its umask and give up capabilities");
+        super::umask::unshare_umask();
+        sys::process::drop_capabilities().expect("a thread can always give up its capabilities");
         let workers = &self.workers;
         while !workers.stopping.load(SeqCst) {
             let notification = match self.listener.receive() {

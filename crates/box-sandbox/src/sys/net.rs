@@ -27,6 +27,12 @@ pub fn receive_with_descriptors(socket: BorrowedFd, buffer: &mut [u8]) -> nix::R
     Ok((message.bytes, descriptors))
 }
 
+/// With the arguments as a sandbox has given them.
+pub fn socket(family: i32, kind: i32, protocol: i32) -> nix::Result<OwnedFd> {
+    // SAFETY: the arguments are integers, and `socket` returns a new descriptor.
+    unsafe { super::owned(libc::socket(family, kind, protocol).into()) }
+}
+
 pub fn connect(socket: BorrowedFd, address: &[u8]) -> nix::Result<()> {
     // SAFETY: the kernel copies `address.len()` bytes of `address`, at any alignment.
     Errno::result(unsafe { libc::connect(socket.as_raw_fd(), address.as_ptr().cast(), address.len() as u32) })

@@ -83,11 +83,13 @@ pub fn kill(pidfd: BorrowedFd) -> nix::Result<()> {
     Errno::result(result).map(drop)
 }
 
-/// Any child that has ended or stopped, with its raw status. `nix` rejects real-time signals.
-pub fn wait_any(flags: i32) -> nix::Result<Option<(Pid, i32)>> {
+/// That child, or any, once it has ended or stopped, with its raw status. `nix` rejects real-time signals.
+pub fn wait(child: Option<Pid>, flags: i32) -> nix::Result<Option<(Pid, i32)>> {
     let mut status = 0;
     // SAFETY: `status` is an integer for the kernel to fill.
-    let pid = Errno::result(unsafe { libc::waitpid(-1, &mut status, flags | libc::__WALL) })?;
+    let pid = Errno::result(unsafe {
+        libc::waitpid(child.map_or(-1, Pid::as_raw), &mut status, flags | libc::__WALL)
+    })?;
     Ok((pid != 0).then_some((Pid::from_raw(pid), status)))
 }
 
@@ -153,4 +155,18 @@ pub fn reset_signals() {
     }
     // SAFETY: the set is initialised, and the old mask is not asked for.
     unsafe { libc::sigprocmask(libc::SIG_SETMASK, SigSet::empty().as_ref(), null_mut()) };
+}
+
+/// The version of Landlock that the kernel enforces.
+pub fn landlock_abi() -> nix::Result<u32> {
+    // From linux/landlock.h.
+    const VERSION: u32 = 1;
+    // SAFETY: with this flag the kernel reads no memory, and makes no descriptor.
+    Errno::result(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, VERSION) })
+        .map(|abi| abi as u32)
+}
+
+/// The exit code in a status from [`wait`], or 128 plus the signal.
+pub fn shell_status(status: i32) -> i32 {
+    if libc::WIFSIGNALED(status) { 128 + libc::WTERMSIG(status) } else { libc::WEXITSTATUS(status) }
 }

@@ -21,3 +21,10 @@ pub fn control(terminal: BorrowedFd) -> nix::Result<()> {
     // SAFETY: this request takes an integer.
     Errno::result(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSCTTY, 0) }).map(drop)
 }
+
+/// The number under `/dev/pts` of the terminal whose outer end this is.
+pub fn number(outer: BorrowedFd) -> nix::Result<u32> {
+    let mut number = 0u32;
+    // SAFETY: this request fills one unsigned integer.
+    Errno::result(unsafe { libc::ioctl(outer.as_raw_fd(), libc::TIOCGPTN, &mut number) }).map(|_| number)
+}
