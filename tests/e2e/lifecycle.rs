@@ -122,15 +122,3 @@ s.sendall(b'\x07\0\0\0"9.9.9"'); print(s.recv(999)[4:].decode())"#;
         .succeeds();
     crate::support::assert_has(&answer, "and this is 9.9.9\\n  fix: end its runs");
 }
-
-#[test]
-fn a_host_without_user_namespaces_is_refused_with_the_fix() {
-    let project = Project::new("", "");
-    let with_limit = |limit| {
-        project.outside(&format!("unshare -r sh -c 'echo {limit} > /proc/sys/user/max_user_namespaces; box exec --config box.toml -- touch started'"))
-    };
-    with_limit(0).fails("user.max_user_namespaces").exits(125);
-    assert!(!project.at("started").exists());
-    with_limit(10).succeeds();
-    assert!(project.at("started").exists());
-}

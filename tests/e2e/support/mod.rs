@@ -1,5 +1,6 @@
 //! What the tests share.
 
+pub mod host;
 pub mod mock;
 pub mod npm;
 pub mod processes;

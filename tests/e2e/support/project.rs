@@ -14,6 +14,8 @@ use nix::unistd::{Pid, getuid};
 use serde_json::Value;
 use tempfile::TempDir;
 
+use super::host;
+
 /// Who runs the commands when the tests run as root.
 const UNPRIVILEGED: u32 = 54321;
 const PATIENCE: Duration = Duration::from_secs(900);
@@ -51,6 +53,7 @@ pub struct Project {
     pub path: PathBuf,
     env: Vec<(String, String)>,
     hosts: Option<PathBuf>,
+    traits: &'static str,
 }
 
 impl Project {
@@ -58,8 +61,8 @@ impl Project {
         let directory = TempDir::with_prefix("box-test-").unwrap();
         fs::set_permissions(&directory, Permissions::from_mode(0o755)).unwrap();
         let home = directory.path().canonicalize().unwrap().join("home");
-        let project =
-            Self { _directory: directory, path: home.join("project"), home, env: Vec::new(), hosts: None };
+        let (path, traits) = (home.join("project"), host::by_mode("", host::CONTAINER));
+        let project = Self { _directory: directory, path, home, env: Vec::new(), hosts: None, traits };
         project.directory(".");
         project
     }
@@ -80,6 +83,12 @@ impl Project {
 
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.env.push((name.into(), value.into()));
+        self
+    }
+
+    /// Runs its commands on a host with these traits of `programs/host.py`, whatever the mode of the other tests.
+    pub fn on_host(mut self, traits: &'static str) -> Self {
+        self.traits = traits;
         self
     }
 
@@ -135,19 +144,18 @@ impl Project {
         } else {
             (getuid().into(), nix::unistd::getgid().into())
         };
-        let mut command = match &self.hosts {
-            None => Command::new(program),
-            Some(resolver) => {
-                let script = format!(
-                    "for file in hosts nsswitch.conf; do mount --bind {}/$file /etc/$file || exit; done; \
-                     exec unshare --map-user={uid} --map-group={gid} \"$@\"",
-                    resolver.display()
-                );
-                let mut command = Command::new("unshare");
-                command.args(["--map-root-user", "--mount", "sh", "-c", &script, "sh", program]);
-                command
-            }
-        };
+        let mut words = Vec::new();
+        if let Some(resolver) = &self.hosts {
+            let script = format!(
+                "for file in hosts nsswitch.conf; do mount --bind {}/$file /etc/$file || exit; done; \
+                 exec unshare --map-user={uid} --map-group={gid} \"$@\"",
+                resolver.display()
+            );
+            words.extend(["unshare", "--map-root-user", "--mount", "sh", "-c", &script, "sh"].map(String::from));
+        }
+        words.extend(host::wrapper(self.traits).into_iter().chain([program.into()]));
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
         command
             .env_clear()
             .env("PATH", usual_path())
@@ -282,7 +290,9 @@ impl Running {
         drop(self.child.stdin.take());
         let stdout = self.stdout.take().map(text_of).unwrap_or_default();
         let stderr = self.errors.take().map(|errors| errors.join().unwrap()).unwrap_or_default();
-        Ran { status: self.child.wait().unwrap().code(), stdout, stderr }
+        let (fallbacks, rest): (Vec<_>, Vec<_>) =
+            stderr.split_inclusive('\n').partition(|line| line.starts_with(host::FALLBACK));
+        Ran { status: self.child.wait().unwrap().code(), stdout, stderr: rest.concat(), fallback: fallbacks.concat() }
     }
 }
 
@@ -306,6 +316,8 @@ pub struct Ran {
     pub status: Option<i32>,
     pub stdout: String,
     pub stderr: String,
+    /// What `auto` has said on stderr, which is left out of that so that a test holds in either mode.
+    pub fallback: String,
 }
 
 impl Ran {
