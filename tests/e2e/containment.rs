@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 
+use crate::support::host::{by_mode, is_landlock};
 use crate::support::{PERMIT_PROGRAMS, Project, Running, assert_has};
 
 #[test]
@@ -9,11 +10,13 @@ fn files_outside_the_grants_are_absent() {
     let project = Project::new("", "");
     project.write("~/private/diary", "dear diary\n");
     project.outside("ln -s ~/private shortcut").succeeds();
-    for path in
-        ["~/private/diary", "../private/diary", "shortcut/diary", "/proc/self/root$HOME/private/diary"]
-    {
+    let whole = project.at("~/private/diary").display().to_string();
+    for path in [&whole, "../private/diary", "shortcut/diary", &format!("/proc/self/root{whole}")] {
         project.sh(&format!("cat {path}")).fails("No such file").exits(1);
-        project.sh(&format!("echo x >> {path}")).fails("No such file").exits(1);
+        project
+            .sh(&format!("echo x >> {path}"))
+            .fails(by_mode("No such file", "[policy: invisible]"))
+            .exits(1);
     }
     assert_eq!(project.read("~/private/diary"), "dear diary\n");
 
@@ -45,18 +48,25 @@ fn the_system_is_read_only_and_its_secrets_are_absent() {
         "touch /x",
         "chmod 600 /dev/null",
         "echo x > /etc/hosts",
-        "rm /run/box/ca.pem",
+        "rm -f $SSL_CERT_FILE",
     ] {
-        project.sh(change).fails("Read-only file system").exits(1);
+        project.sh(change).fails(by_mode("Read-only file system", "box: policy denied")).exits(1);
     }
-    project.sh("ls /etc/shadow /etc/ssh /var").fails("No such file").exits(2);
+    for reach in ["cat /etc/shadow", "ls /etc/ssh", "ls /var"] {
+        assert_eq!(project.sh(reach).fails("No such file").stdout, "");
+    }
 }
 
 #[test]
 fn the_home_is_private_and_persists_and_tmp_does_not() {
     let project = Project::new("", "");
-    project.sh("echo kept > ~/.settings; echo gone > /tmp/scratch; echo x > /dev/shm/x").succeeds();
-    assert_eq!(project.sh("cat ~/.settings /tmp/scratch").fails("No such file").stdout, "kept\n");
+    project
+        .sh("set -e; echo kept > ~/.settings; echo gone > ${TMPDIR:-/tmp}/scratch; echo x > /dev/shm/x")
+        .succeeds();
+    assert_eq!(
+        project.sh("cat ~/.settings ${TMPDIR:-/tmp}/scratch /dev/shm/x").fails("No such file").stdout,
+        "kept\n"
+    );
     assert!(!project.at("~/.settings").exists());
 }
 
@@ -219,13 +229,16 @@ fn a_granted_path_cannot_be_turned_into_a_link_for_the_next_run() {
 fn every_layer_is_in_force() {
     let project = Project::new("", "");
     let status = project.sh("cat /proc/self/status").succeeds();
-    for line in ["CapEff:\t0000000000000000", "CapBnd:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
+    let bound = by_mode("CapBnd:\t0000000000000000", "CapPrm:\t0000000000000000");
+    for line in ["CapEff:\t0000000000000000", bound, "NoNewPrivs:\t1", "Seccomp:\t2"] {
         assert_has(&status, line);
     }
     let namespaces = "readlink /proc/self/ns/{user,mnt,pid,ipc,uts,net}; id -u";
     let (inside, outside) = (project.sh(namespaces).succeeds(), project.outside(namespaces).succeeds());
     let same: Vec<_> = inside.lines().zip(outside.lines()).map(|(a, b)| a == b).collect();
-    assert_eq!(same, [false, false, false, false, false, false, true]);
+    // Each command of a test in Landlock mode has a user namespace of its own.
+    assert_eq!((&same[1..6], same[6]), (&[is_landlock(); 5][..], true));
+    assert!(is_landlock() || !same[0]);
 }
 
 #[test]
@@ -248,7 +261,8 @@ fn calls_that_would_bypass_mediation_are_refused() {
         (format!("{SYS_prlimit64}, 0, {RLIMIT_LOCKS}, {}, 0", 1u64 << 32), "EPERM"),
     ];
     let lines = calls.iter().map(|(arguments, _)| format!("call({arguments})\n")).collect::<String>();
-    let project = Project::new("", "");
+    // With no container's filter, which would refuse most of them for us.
+    let project = Project::new("", "").on_host(by_mode("", "no_namespaces"));
     let prelude = "import ctypes, errno\nlibc = ctypes.CDLL(None, use_errno=True)\n\
         def call(*a): libc.syscall(*map(ctypes.c_long, a)); print(errno.errorcode[ctypes.get_errno()].replace('ENOTSUP', 'EOPNOTSUPP'))\n";
     project.write("calls.py", format!("{prelude}{lines}"));

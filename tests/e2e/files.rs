@@ -1,5 +1,6 @@
 //! A rule on a file holds by every route to it.
 
+use crate::support::host::by_mode;
 use crate::support::{Project, assert_has};
 
 const HIDE: &str = r#"@id("hide") forbid (principal, action == Box::Action::"fs:read", resource)
@@ -14,7 +15,7 @@ const ROUTES: &[&str] = &[
     "open('vault/hidden')",
     "open('vault/hidden', 'r+')",
     "os.symlink('vault/hidden', 'link'); open('link')",
-    "os.symlink(os.path.abspath('vault'), '/tmp/link'); open('/tmp/link/hidden')",
+    "os.symlink(os.path.abspath('vault'), tmp + '/link'); open(tmp + '/link/hidden')",
     "os.makedirs('a/b'); open('a/b/../../vault/./hidden')",
     "os.mkdir('vault/sub'); os.symlink('vault/sub', 'down'); open('down/../hidden')",
     "os.chdir('vault'); open('hidden')",
@@ -36,6 +37,7 @@ const ROUTES: &[&str] = &[
 ];
 
 const PRELUDE: &str = "import ctypes, os, subprocess\nlibc = ctypes.CDLL(None, use_errno=True)\n\
+    tmp = os.environ.get('TMPDIR', '/tmp')\n\
     def check(result):\n    if result < 0: raise OSError(ctypes.get_errno(), '')\n    return result\n";
 
 fn read_by(route: &str, config: &str, policy: &str, then: &str) -> crate::support::Ran {
@@ -57,7 +59,7 @@ fn a_hidden_file_stays_hidden_by_every_route() {
 
 #[test]
 fn a_read_by_every_route_is_labelled() {
-    let send = "open('/tmp/x', 'w'); open(os.path.expanduser('~/project/sent'), 'w')";
+    let send = "open(tmp + '/x', 'w'); open(os.path.expanduser('~/project/sent'), 'w')";
     for route in ROUTES {
         assert_eq!(
             read_by(route, LABEL, AFTER_LABEL, send).fails("[policy: labelled]").stdout,
@@ -77,6 +79,7 @@ fn a_handle_gives_nothing_once_its_file_has_lost_its_name() {
     };
     for flags in ["os.O_PATH", "os.O_WRONLY"] {
         read_by(&by_handle(flags), "", HIDE, "").fails("PermissionError").exits(1);
+        let flags = by_mode(flags, "os.O_RDONLY");
         assert_eq!(read_by(&by_handle(flags), "[log]\nreads = true\n", "", "").succeeds(), "HIDDEN\n");
     }
 }
@@ -201,7 +204,7 @@ fn a_rule_on_writing_alone_holds_against_a_rename() {
 fn the_denial_reaches_that_process_once_and_never_blocks_it() {
     let project = Project::new("", HIDE);
     project.write("hidden", "");
-    let ran = project.sh("python3 -c 'import os\nfor _ in 1, 2, 3:\n  try: open(\"hidden\")\n  except OSError: pass' 2> errors; true");
+    let ran = project.sh("python3 -c 'import os\nfor _ in 1, 2, 3:\n  try: open(\"hidden\")\n  except OSError: pass' 2>> errors; true");
     assert_eq!(ran.stderr, "");
     assert_eq!(
         project.read("errors"),
@@ -241,6 +244,8 @@ fn work_is_not_saved_into_the_part_of_a_workspace_that_is_not_granted() {
     project.write("sub/a", "");
     project.write("box.toml", "agent.filesystem = { read = [\"sub\"], write = [\"sub\"] }");
     let script = "echo x > sub/b && echo x > ~/own && echo x > beside";
-    _ = project.run(&["run", "--config", "box.toml", "--", "sh", "-c", script]).fails("not granted");
+    _ = project
+        .run(&["run", "--config", "box.toml", "--", "sh", "-c", script])
+        .fails(by_mode("not granted", "No grant covers"));
     assert!(project.at("sub/b").exists() && !project.at("beside").exists());
 }

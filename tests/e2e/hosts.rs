@@ -104,7 +104,9 @@ fn doctor_finds_what_the_tests_were_told_of_the_host() {
 fn as_first_process(project: &Project, script: &str) -> Running {
     let mut command = project.command("unshare");
     command.args(["--map-current-user", "--pid", "--fork", "--kill-child", "--mount-proc"]);
-    command.args(host::wrapper(CONTAINER)).args(["box", "exec", "--config", "box.toml", "--", "bash", "-c", script]);
+    command
+        .args(host::wrapper(CONTAINER))
+        .args(["box", "exec", "--config", "box.toml", "--", "bash", "-c", script]);
     Running::new(&mut command)
 }
 
@@ -115,15 +117,20 @@ fn as_process_one_it_reaps_orphans_and_passes_sigterm_on() {
     let mut run = as_first_process(&project, script);
     assert_eq!(run.line(), "up");
     let first = descendants(run.pid())[0];
-    assert_has(&std::fs::read_to_string(format!("/proc/{first}/status")).unwrap(), &format!("NSpid:\t{first}\t1\n"));
+    assert_has(
+        &std::fs::read_to_string(format!("/proc/{first}/status")).unwrap(),
+        &format!("NSpid:\t{first}\t1\n"),
+    );
 
     // As `kubectl exec` does: a process that enters from outside, and leaves an orphan.
-    let enter = format!("nsenter --target {first} --user --pid --preserve-credentials sh -c 'sleep 987 >&- 2>&- &'");
+    let enter =
+        format!("nsenter --target {first} --user --pid --preserve-credentials sh -c 'sleep 987 >&- 2>&- &'");
     let outer_user = format!("--user=/proc/{}/ns/user", run.pid());
     project.outside(&enter.replace("--user", &outer_user)).succeeds();
     let mut orphan = None;
     eventually("the orphan is adopted", || {
-        let is_it = |pid: &_| std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|own| own == b"sleep\x00987\0");
+        let is_it =
+            |pid: &_| std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|own| own == b"sleep\x00987\0");
         orphan = descendants(first).into_iter().find(is_it);
         orphan.is_some()
     });
@@ -139,7 +146,9 @@ fn as_process_one_it_reaps_orphans_and_passes_sigterm_on() {
 #[test]
 fn the_kubernetes_jobs_box_runs_from_files_laid_out_as_a_config_map_is() {
     let manifest = include_str!("../../deploy/kubernetes/job.yaml");
-    let project = on(CONTAINER, "").env("API_TOKEN", "an-api-token-0123456789").env("OTLP_TOKEN", "an-otlp-token-0123456789");
+    let project = on(CONTAINER, "")
+        .env("API_TOKEN", "an-api-token-0123456789")
+        .env("OTLP_TOKEN", "an-otlp-token-0123456789");
     let (collector, home) = (crate::support::mock::Mock::ok(), project.home.to_str().unwrap());
     for name in ["box.toml", "policy.dw"] {
         let rest = manifest.split_once(&format!("  {name}: |\n")).unwrap().1.lines();

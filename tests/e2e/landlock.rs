@@ -53,8 +53,12 @@ fn its_own_servers_are_reached_and_are_tied_to_loopback() {
             "socket().setsockopt(SOL_SOCKET, SO_BINDTODEVICE, b'')",
         ];
         let lines = lines.map(|line| line.replace("\\0name", &format!("\\0{}", project.home.display())));
-        assert_eq!(attempts(&project, &lines.each_ref().map(String::as_str)), ["ok ok ok EPERM", "ok ok ok ok"]);
-        let device = "import socket; print(socket.socket().getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16))";
+        assert_eq!(
+            attempts(&project, &lines.each_ref().map(String::as_str)),
+            ["ok ok ok EPERM", "ok ok ok ok"]
+        );
+        let device =
+            "import socket; print(socket.socket().getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16))";
         assert_eq!(project.python(device).succeeds(), "b'lo\\x00'\n");
     }
 }
@@ -71,12 +75,17 @@ fn no_other_process_can_use_the_gateway() {
         let mut run = project.start_exec(&["python3", "-c", &program]);
         let port = run.line();
         // Nothing of the run's listens, so not the port that its connection was made to.
-        let sockets = descendants(run.pid()).into_iter().flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/fd")));
-        let held: Vec<_> = sockets.flatten().filter_map(|fd| std::fs::read_link(fd.ok()?.path()).ok()).collect();
+        let sockets =
+            descendants(run.pid()).into_iter().flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/fd")));
+        let held: Vec<_> =
+            sockets.flatten().filter_map(|fd| std::fs::read_link(fd.ok()?.path()).ok()).collect();
         let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
         let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
         let own: Vec<_> = rows.filter(|row| held.contains(&format!("socket:[{}]", row[9]).into())).collect();
-        assert!(own.iter().any(|row| row[2].ends_with(&format!(":{:04X}", port.parse::<u16>().unwrap()))), "{own:?}");
+        assert!(
+            own.iter().any(|row| row[2].ends_with(&format!(":{:04X}", port.parse::<u16>().unwrap()))),
+            "{own:?}"
+        );
         assert!(own.iter().all(|row| row[3] != "0A"), "{own:?}");
         assert!(run.finish().succeeds().contains(" 200 "));
     }
@@ -96,7 +105,9 @@ fn a_host_process_cannot_be_acted_on() {
             "open('/proc/PID/cmdline').read()",
             "open('/proc/PID/oom_score_adj', 'w').close()",
         ];
-        let on = |pid: String| attempts(&project, &lines.map(|line| line.replace("PID", &pid)).each_ref().map(String::as_str));
+        let on = |pid: String| {
+            attempts(&project, &lines.map(|line| line.replace("PID", &pid)).each_ref().map(String::as_str))
+        };
         let [inside, outside] = on(sleeper.pid().to_string());
         assert!(!inside.contains("ok"), "{inside}");
         // Each command of a test has a user namespace of its own, which does not matter to these.
@@ -110,8 +121,11 @@ fn a_host_process_cannot_be_acted_on() {
 fn its_home_and_tmp_are_private_folders_and_the_hosts_are_closed() {
     for project in projects("") {
         project.write("~/diary", "dear diary\n");
-        let places = project.sh("echo x > ~/kept; echo x > $TMPDIR/gone; echo $HOME; echo $TMPDIR").succeeds();
-        let [home, tmp] = places.lines().map(std::path::Path::new).collect::<Vec<_>>()[..] else { panic!("{places}") };
+        let places =
+            project.sh("echo x > ~/kept; echo x > $TMPDIR/gone; echo $HOME; echo $TMPDIR").succeeds();
+        let [home, tmp] = places.lines().map(std::path::Path::new).collect::<Vec<_>>()[..] else {
+            panic!("{places}")
+        };
         assert!(home.starts_with(project.box_dir()) && home.join("kept").exists());
         eventually("its temporary folder is removed", || !tmp.exists());
 
@@ -132,7 +146,9 @@ fn nothing_outlives_a_killed_reaper_or_outruns_the_end() {
         let processes = descendants(run.pid());
         kill(*processes.iter().find(|pid| pid.to_string() == reaper).unwrap(), Signal::SIGKILL).unwrap();
         assert_ne!(run.finish().status, Some(0));
-        eventually("all is gone", || !processes.iter().copied().any(is_alive) && !std::path::Path::new(tmp).exists());
+        eventually("all is gone", || {
+            !processes.iter().copied().any(is_alive) && !std::path::Path::new(tmp).exists()
+        });
 
         // Each holds the output open, so the run's output ends only when all have.
         let hopping = "import os, time\nend = time.time() + 600\nif os.fork(): time.sleep(0.3); print('done')\n\

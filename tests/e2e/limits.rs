@@ -16,7 +16,10 @@ fn memory_is_counted_over_all_of_a_runs_processes() {
     };
     hold(1, 1).succeeds();
     hold(4, 600).fails("the run was ended at its limit of 150 MiB of memory").exits(137);
-    assert_has(&project.outside("cat ~/.local/state/box/*/private/records/*").succeeds(), "\"limit\":\"150 MiB");
+    assert_has(
+        &project.outside("cat ~/.local/state/box/*/private/records/*").succeeds(),
+        "\"limit\":\"150 MiB",
+    );
 }
 
 #[test]
@@ -29,7 +32,9 @@ fn shared_and_reserved_memory_is_not_counted_twice_or_early() {
 #[test]
 fn processes_are_limited() {
     let project = limited("processes = 20");
-    let start = |count: u32, seconds: u32| project.sh(&format!("for n in $(seq {count}); do sleep {seconds} & done; wait"));
+    let start = |count: u32, seconds: u32| {
+        project.sh(&format!("for n in $(seq {count}); do sleep {seconds} & done; wait"))
+    };
     start(10, 1).succeeds();
     start(30, 600).fails("its limit of 20 processes and threads").exits(137);
 }
@@ -57,5 +62,7 @@ fn status_names_the_mode_and_the_means_and_no_cgroup_is_left() {
     let groups = run.finish().succeeds();
     let own = groups.split(['/', '\n']).find(|name| name.starts_with("box-run-"));
     assert_eq!(own.is_some(), host::cgroup().is_some(), "{groups}");
-    eventually("its cgroup is removed", || host::cgroup().zip(own).is_none_or(|(above, own)| !above.join(own).exists()));
+    eventually("its cgroup is removed", || {
+        host::cgroup().zip(own).is_none_or(|(above, own)| !above.join(own).exists())
+    });
 }

@@ -3,6 +3,13 @@
 use std::os::unix::net::{UnixDatagram, UnixListener};
 
 use crate::support::Project;
+use crate::support::host::{by_mode, is_landlock};
+use crate::support::raw::free_port;
+
+/// Landlock mode has no datagram sockets, as `landlock.rs` checks.
+fn with_namespaces() -> Project {
+    Project::new("", "").on_host("")
+}
 
 #[test]
 fn a_socket_of_the_host_is_reached_only_when_named() {
@@ -42,26 +49,32 @@ fn an_abstract_socket_of_the_host_is_out_of_reach() {
 #[test]
 fn the_sandboxs_own_sockets_work_as_usual() {
     let program = r#"
-import multiprocessing, socket
-for family, address in [(socket.AF_UNIX, "own.sock"), (socket.AF_UNIX, "/tmp/s"), (socket.AF_UNIX, b"\0abstract"),
-                        (socket.AF_INET, ("127.0.0.1", 3000)), (socket.AF_INET, ("0.0.0.0", 443))]:
+import multiprocessing, socket, tempfile
+for family, address in [(socket.AF_UNIX, "own.sock"), (socket.AF_UNIX, tempfile.gettempdir() + "/s"), MORE]:
     server, client = socket.socket(family), socket.socket(family)
     server.bind(address); server.listen()
     assert server.getsockname() == address, server.getsockname()
     client.connect(address); client.send(b"hi")
     assert server.accept()[0].recv(9) == b"hi"
-a, b = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+a, b = socket.socketpair(socket.AF_UNIX, socket.KIND)
 a.send(b"one"); a.send(b"two")
 assert [b.recv(9), b.recv(9)] == [b"one", b"two"]
 with multiprocessing.Manager() as manager, multiprocessing.Pool(2) as pool:
     print(manager.list(pool.map(abs, [-1, -2])))
 "#;
-    assert_eq!(Project::new("", "").python(program).succeeds(), "[1, 2]\n");
+    let private = r#"(socket.AF_UNIX, b"\0abstract"), (socket.AF_INET, ("127.0.0.1", 3000)), (socket.AF_INET, ("0.0.0.0", 443))"#;
+    let more = if is_landlock() {
+        format!("(socket.AF_INET, ('127.0.0.1', {}))", free_port())
+    } else {
+        private.into()
+    };
+    let program = program.replace("MORE", &more).replace("KIND", by_mode("SOCK_DGRAM", "SOCK_SEQPACKET"));
+    assert_eq!(Project::new("", "").python(&program).succeeds(), "[1, 2]\n");
 }
 
 #[test]
 fn every_kind_of_send_behaves_as_outside() {
-    let project = Project::new("", "");
+    let project = with_namespaces();
     project.write("sends.py", include_str!("programs/sends.py"));
     // With a second thread, the supervisor makes every one of them.
     for threads in ["1", "2"] {
@@ -72,7 +85,7 @@ fn every_kind_of_send_behaves_as_outside() {
 
 #[test]
 fn a_datagram_reaches_a_socket_of_the_host_only_when_it_is_named() {
-    let project = Project::new("", "");
+    let project = with_namespaces();
     project.write("sends.py", include_str!("programs/sends.py"));
     let host = UnixDatagram::bind(project.at("host.sock")).unwrap();
     host.set_nonblocking(true).unwrap();
@@ -94,7 +107,7 @@ fn a_datagram_reaches_a_socket_of_the_host_only_when_it_is_named() {
 
 #[test]
 fn a_send_by_the_supervisor_carries_none_of_its_privilege() {
-    let project = Project::new("", "");
+    let project = with_namespaces();
     project.write("sends.py", include_str!("programs/sends.py"));
     let change = "/usr/bin/python3 sends.py netlink";
     assert_eq!(project.sh(change).succeeds(), "query 0\nchange EPERM\n");

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use serde_json::{Value, json};
 
 use crate::support::mock::{Mock, NETWORK, reply};
-use crate::support::{Project, Running, assert_has, eventually, python};
+use crate::support::{Project, assert_has, eventually, python};
 
 const NO_SALARIES: &str = r#"@id("no_salaries") @description("Pay is private.")
     forbid (principal, action == Box::Action::"fs:read", resource) when { context.input.path like "*/salaries" };"#;
@@ -25,28 +25,37 @@ fn project(config: &str) -> Project {
 }
 
 fn decode(project: &Project, lines: &str) -> Vec<Value> {
-    let mut decoder = Running::new(project.command(&python::program("python")).args(["otlp.py", "decode"]));
-    lines.lines().for_each(|line| decoder.send(line));
-    decoder.finish().succeeds().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    project.write("~/exports", lines);
+    let decoded =
+        project.outside(&format!("{} otlp.py decode < ~/exports", python::program("python"))).succeeds();
+    decoded.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 fn received(project: &Project, collector: &Mock) -> Vec<Value> {
     let hex = |body: &[u8]| body.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-    let lines: Vec<_> = collector.seen().iter().map(|own| format!("{} {}", own.target, hex(&own.body))).collect();
+    let lines: Vec<_> =
+        collector.seen().iter().map(|own| format!("{} {}", own.target, hex(&own.body))).collect();
     decode(project, &lines.join("\n"))
 }
 
 fn count(items: &[Value], wanted: &Value) -> usize {
-    items.iter().filter(|item| wanted.as_object().unwrap().iter().all(|(key, value)| item[key] == *value)).count()
+    items
+        .iter()
+        .filter(|item| wanted.as_object().unwrap().iter().all(|(key, value)| item[key] == *value))
+        .count()
 }
 
 #[test]
 fn a_file_and_a_collector_get_every_decision_with_strands_attributes() {
     let (collector, api) = (Mock::ok(), Mock::ok());
-    let sinks = format!("{TO_FILE}{}secret.ref = \"env://OTLP_KEY\"\n", to_collector(&collector.url("other.test")));
+    let sinks =
+        format!("{TO_FILE}{}secret.ref = \"env://OTLP_KEY\"\n", to_collector(&collector.url("other.test")));
     let project = project(&format!("{NETWORK}{sinks}"));
     let trace = "4bf92f3577b34da6a3ce929d0e0e4736";
-    let script = format!("cat salaries; env; curl -s -H 'traceparent: 00-{trace}-00f067aa0ba902b7-01' {}", api.url("api.test"));
+    let script = format!(
+        "cat salaries; env; curl -s -H 'traceparent: 00-{trace}-00f067aa0ba902b7-01' {}",
+        api.url("api.test")
+    );
     assert!(!project.sh(&script).succeeds().contains(KEY));
     assert_eq!(collector.seen()[0].header("authorization"), format!("Bearer {KEY}"));
 
@@ -63,7 +72,10 @@ fn a_file_and_a_collector_get_every_decision_with_strands_attributes() {
     });
     let stopped = json!({"name": "strands.box.control", "strands.box.control.operation": "box_stopped"});
     assert_eq!([&denial, &request, &stopped].map(|wanted| count(&items, wanted)), [1, 1, 1], "{items:#?}");
-    assert_eq!(count(&items, &json!({"signal": "logs", "name": "strands.box.policy.decision"})), project.decisions().len());
+    assert_eq!(
+        count(&items, &json!({"signal": "logs", "name": "strands.box.policy.decision"})),
+        project.decisions().len()
+    );
 
     let written = decode(&project, &project.read("~/otlp/records.jsonl"));
     assert!(written.len() == items.len() && written.iter().all(|item| items.contains(item)), "{written:#?}");
@@ -74,7 +86,9 @@ fn the_agents_own_signals_are_passed_on_and_cannot_pass_for_the_boxs() {
     let collector = Mock::ok();
     let project = project(&format!("{TO_FILE}{}", to_collector(&collector.url("other.test"))));
     let (packages, python) = (python::ENVIRONMENT.to_str().unwrap(), python::program("python"));
-    let send = || project.run(&["exec", "--config", "box.toml", "--read", packages, "--", &python, "otlp.py", "send"]);
+    let send = || {
+        project.run(&["exec", "--config", "box.toml", "--read", packages, "--", &python, "otlp.py", "send"])
+    };
     assert_eq!(send().stderr, "");
     for items in [received(&project, &collector), decode(&project, &project.read("~/otlp/records.jsonl"))] {
         for name in ["think", "tokens"] {
@@ -105,7 +119,9 @@ fn a_bad_export_is_refused_with_its_cause() {
 
 #[test]
 fn include_selects_and_the_file_is_the_boxs_own() {
-    let project = project("[telemetry.file]\nkind = \"file\"\ndestination = \"~/project/out.jsonl\"\ninclude = [\"deny\"]\n");
+    let project = project(
+        "[telemetry.file]\nkind = \"file\"\ndestination = \"~/project/out.jsonl\"\ninclude = [\"deny\"]\n",
+    );
     project.sh("echo x > other.jsonl && echo forged >> out.jsonl").fails("[policy: own_files]").exits(1);
     let items = decode(&project, &project.read("out.jsonl"));
     assert_eq!((items.len(), count(&items, &json!({"strands.box.policy.verdict": "deny"}))), (2, 2));

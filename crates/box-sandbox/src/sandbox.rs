@@ -155,7 +155,7 @@ impl Starting {
         let plan = Plan { view, program, anchors, aliases, stops };
         // If init has failed already, its own message says more than a broken pipe would.
         let _ = channel.send(&plan, &streams.each_ref().map(AsFd::as_fd));
-        drop(streams);
+        let [.., error_stream] = { streams };
 
         let (built, descriptors) = channel.receive::<Built>().ok().flatten().ok_or(SetupError::Vanished)?;
         built?;
@@ -173,6 +173,7 @@ impl Starting {
             tether: tether.clone(),
             errands,
             inherited,
+            error_stream,
             rules,
             actor,
             journal,
@@ -199,11 +200,6 @@ impl Sandbox {
             self.mediator.wind_up(report);
         }
         report
-    }
-
-    /// Whether the caller's sockets can be taken over as they are. A container's usual profile refuses that.
-    pub fn copies_descriptors(&self) -> bool {
-        self.mediator.copies_descriptors
     }
 
     /// Makes TCP sockets in the sandbox's network, for IPv6 if told so.

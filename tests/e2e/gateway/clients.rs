@@ -137,14 +137,14 @@ fn package_managers_install_under_common_and_cannot_publish() {
     project.outside("cd; /usr/bin/python3 packages.py").succeeds();
     for (script, expected) in [
         ("npm init -y >&2; npm install @scope/demo >&2; node -r @scope/demo -e 0", "demo\n"),
-        ("pip install -q --target /tmp/lib demo; python /tmp/lib/demo.py", "demo\n"),
-        ("uv venv -q /tmp/env; uv pip install -q -p /tmp/env demo; /tmp/env/bin/python -m demo", "demo\n"),
+        ("pip install -q --target ~/lib demo; python ~/lib/demo.py", "demo\n"),
+        ("uv venv -q ~/env; uv pip install -q -p ~/env demo; ~/env/bin/python -m demo", "demo\n"),
         (
-            "cargo new -q /tmp/app; cd /tmp/app; cargo add -q demo; cargo fetch -q; cat ~/.cargo/registry/src/*/demo*/src/*",
+            "cargo new -q ~/app; cd ~/app; cargo add -q demo; cargo fetch -q; cat ~/.cargo/registry/src/*/demo*/src/*",
             "// demo\n",
         ),
         (
-            "cd /tmp; GONOSUMDB=example.com go mod download example.com/demo@v1.0.0; cat ~/go/pkg/mod/example.com/*/demo.go",
+            "cd; GONOSUMDB=example.com go mod download example.com/demo@v1.0.0; cat ~/go/pkg/mod/example.com/*/demo.go",
             "package demo\n",
         ),
     ] {

@@ -35,7 +35,7 @@ fn a_server_that_closes_each_connection_is_dialled_again() {
 fn large_bodies_pass_both_ways() {
     let (api, project) = (Mock::new(|request| reply(200, request.body.clone())), networked(NETWORK, ""));
     let url = api.url("api.test");
-    project.sh(&format!("head -c 40000000 /dev/urandom > /tmp/in; curl -sT /tmp/in {url}/ | cmp - /tmp/in && curl -sT - {url}/ < /tmp/in | cmp - /tmp/in")).succeeds();
+    project.sh(&format!("head -c 40000000 /dev/urandom > ~/in; curl -sT ~/in {url}/ | cmp - ~/in && curl -sT - {url}/ < ~/in | cmp - ~/in")).succeeds();
 }
 
 #[test]
@@ -72,7 +72,7 @@ fn each_version_of_http_reaches_each() {
     }
     let api = Mock::ok();
     assert_has(
-        &curl(&project, &format!("--http2-prior-knowledge http://api.test:{}", api.port)),
+        &curl(&project, &format!("--noproxy api.test --http2-prior-knowledge http://api.test:{}", api.port)),
         "HTTP/2 200",
     );
     assert!(api.seen()[0].http2);
@@ -152,9 +152,10 @@ fn an_upload_that_its_client_abandons_does_not_arrive_as_complete() {
     for flag in ["--http2", "--http1.1"] {
         for (ending, complete) in [("exec 3>&-", true), ("kill $!", false)] {
             let api = Mock::ok();
-            let upload = format!("curl -s {flag} -T . {}/ < /tmp/in &", api.url("api.test"));
-            let script =
-                format!("mkfifo /tmp/in; {upload} exec 3> /tmp/in; echo part >&3; read _; {ending}; read _");
+            let upload = format!("curl -s {flag} -T . {}/ < ~/in &", api.url("api.test"));
+            let script = format!(
+                "rm -f ~/in; mkfifo ~/in; {upload} exec 3> ~/in; echo part >&3; read _; {ending}; read _"
+            );
             let mut run = project.start_exec(&["bash", "-c", &script]);
             eventually("the upload streams", || {
                 api.seen().first().is_some_and(|seen| seen.body == b"part\n")

@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 
+use crate::support::host::is_landlock;
 use crate::support::raw::free_port;
 use crate::support::{Project, assert_has};
 
@@ -26,37 +27,40 @@ fn ask(host: &str, port: u16) -> std::io::Result<String> {
 
 #[test]
 fn a_published_port_reaches_a_server_of_either_family_from_loopback_alone() {
-    let [four, six, mapped, ingress, flagged, closed, empty] = [(); 7].map(|()| free_port());
+    let [four, six, mapped, ingress, flagged, closed, empty, inner] = [(); 8].map(|()| free_port());
     let config = format!(
-        "[network]\npublish = [{four}, {six}, \"{mapped}:80\", {empty}]\n\
-         [[agent.ingress]]\nlisten = \"127.0.0.1:{ingress}\"\nworkload_port = 80\n"
+        "[network]\npublish = [{four}, {six}, \"{mapped}:{inner}\", {empty}]\n\
+         [[agent.ingress]]\nlisten = \"127.0.0.1:{ingress}\"\nworkload_port = {inner}\n"
     );
     let project = Project::new(&config, "");
-    let places = format!("127.0.0.1/{four} ::1/{six} 0.0.0.0/80 ::/{flagged} 0.0.0.0/{closed}");
+    let places = format!("127.0.0.1/{four} ::1/{six} 0.0.0.0/{inner} ::/{flagged} 0.0.0.0/{closed}");
     let flag = flagged.to_string();
     let command = ["exec", "--config", "box.toml", "--publish", &flag, "--", "python3", "-c", SERVER];
     let mut run = project.start(&command.into_iter().chain(places.split(' ')).collect::<Vec<_>>());
     run.line();
-    for port in [four, six, mapped, ingress, flagged] {
+    // In Landlock mode the servers are the host's own listeners, so only another port needs a relay.
+    let relayed = [mapped, ingress, four, six, flagged];
+    assert_eq!([ask("127.0.0.1", four).unwrap(), ask("::1", six).unwrap()], ["HELLO"; 2]);
+    for &port in if is_landlock() { &relayed[..2] } else { &relayed } {
         assert_eq!(["127.0.0.1", "::1"].map(|host| ask(host, port).unwrap()), ["HELLO"; 2]);
         // A listener on every address would answer here too.
         assert!(ask("127.0.0.2", port).is_err());
     }
-    assert!(ask("127.0.0.1", closed).is_err() && ask("127.0.0.1", empty).is_err());
+    assert_eq!([closed, empty].map(|port| ask("127.0.0.1", port).is_ok()), [is_landlock(), false]);
 
     let beside = project.sh("true");
-    assert_has(&beside.stderr, &format!("port {four} stays published for another run"));
+    assert_has(&beside.stderr, &format!("port {mapped} stays published for another run"));
     beside.succeeds();
     run.send("");
     run.finish().succeeds();
-    TcpListener::bind(("127.0.0.1", four)).unwrap();
+    TcpListener::bind(("127.0.0.1", mapped)).unwrap();
 }
 
 #[test]
 fn a_port_that_is_taken_stops_the_start() {
     let taken = TcpListener::bind(("127.0.0.1", free_port())).unwrap();
     let port = taken.local_addr().unwrap().port();
-    let project = Project::new(&format!("[network]\npublish = [{port}]\n"), "");
+    let project = Project::new(&format!("[network]\npublish = [\"{port}:80\"]\n"), "");
     project.sh("touch ran").fails(&format!("cannot publish port {port}: Address already in use")).exits(125);
     assert!(!project.at("ran").exists());
     drop(taken);

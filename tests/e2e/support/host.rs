@@ -11,10 +11,11 @@ use super::install;
 /// Functions of `programs/host.py`.
 pub const CONTAINER: &str = "no_namespaces,container";
 /// How the line begins by which `auto` says what it has picked.
-pub const FALLBACK: &str = "box: using Landlock mode, since ";
+pub const FALLBACK: &str = "box: notice: using Landlock mode, since ";
 
-static PROGRAM: LazyLock<PathBuf> =
-    LazyLock::new(|| install("host", &[("host.py", include_str!("../programs/host.py"))], "true").join("host.py"));
+static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
+    install("host", &[("host.py", include_str!("../programs/host.py"))], "true").join("host.py")
+});
 
 pub fn is_landlock() -> bool {
     let mode = std::env::var("BOX_TEST_MODE").unwrap_or_else(|_| "namespaces".into());

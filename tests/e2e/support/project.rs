@@ -151,7 +151,9 @@ impl Project {
                  exec unshare --map-user={uid} --map-group={gid} \"$@\"",
                 resolver.display()
             );
-            words.extend(["unshare", "--map-root-user", "--mount", "sh", "-c", &script, "sh"].map(String::from));
+            words.extend(
+                ["unshare", "--map-root-user", "--mount", "sh", "-c", &script, "sh"].map(String::from),
+            );
         }
         words.extend(host::wrapper(self.traits).into_iter().chain([program.into()]));
         let mut command = Command::new(&words[0]);
@@ -292,7 +294,12 @@ impl Running {
         let stderr = self.errors.take().map(|errors| errors.join().unwrap()).unwrap_or_default();
         let (fallbacks, rest): (Vec<_>, Vec<_>) =
             stderr.split_inclusive('\n').partition(|line| line.starts_with(host::FALLBACK));
-        Ran { status: self.child.wait().unwrap().code(), stdout, stderr: rest.concat(), fallback: fallbacks.concat() }
+        Ran {
+            status: self.child.wait().unwrap().code(),
+            stdout,
+            stderr: rest.concat(),
+            fallback: fallbacks.concat(),
+        }
     }
 }
 

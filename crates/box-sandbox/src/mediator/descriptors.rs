@@ -7,7 +7,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl, openat};
 use nix::sys::stat::{Mode, fstat};
 
 use super::call::{Call, Result};
-use super::object::{HANDLE, Object, kind};
+use super::object::{HANDLE, Object, identity, kind};
 use crate::family::named_field;
 use crate::sys;
 
@@ -54,9 +54,14 @@ impl Call<'_> {
         if self.mediator.copies_descriptors {
             return Ok(handle);
         }
-        // A file that is opened again has an offset of its own.
-        let has_no_offset = kind(&fstat(&handle)?) != libc::S_IFREG || flags.contains(OFlag::O_APPEND);
-        if !has_no_offset || !flags.intersects(OFlag::O_WRONLY | OFlag::O_RDWR) {
+        let stat = fstat(&handle)?;
+        let is_same = |own: &&OwnedFd| fstat(own).is_ok_and(|own| identity(&own) == identity(&stat));
+        if !flags.intersects(OFlag::O_WRONLY | OFlag::O_RDWR) {
+            return Err(Errno::EBADF);
+        } else if let Some(own) = self.mediator.error_stream.as_ref().filter(is_same) {
+            return own.try_clone().map_err(|_| Errno::EMFILE);
+        } else if kind(&stat) == libc::S_IFREG && !flags.contains(OFlag::O_APPEND) {
+            // Opened again, it would have an offset of its own.
             return Err(Errno::EBADF);
         }
         self.mediator.reopen(handle, OFlag::O_WRONLY | OFlag::O_APPEND | OFlag::O_NONBLOCK | OFlag::O_NOCTTY)

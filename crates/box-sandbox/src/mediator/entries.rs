@@ -125,7 +125,9 @@ impl Call<'_> {
         if matches!(source.origin, Origin::Named | Origin::Former) {
             // The new name gives whatever access its own path has to the old name's content.
             permits.need(FileOperation::ReadContent, &source.path)?;
-            if let Some(protection) = protections.against(FileOperation::WriteContent, &source.path) {
+            if let Some(protection) = protections.against(FileOperation::WriteContent, &source.path)
+                && !self.mediator.rules.frozen().contains(&source.path)
+            {
                 let reason = protection.reason_with(", so it cannot get a second name");
                 return Err(self.refuse(FileOperation::WriteContent, &source.path, reason));
             }

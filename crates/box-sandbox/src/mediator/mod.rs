@@ -81,6 +81,7 @@ pub(crate) struct Parts {
     pub errands: Channel,
     /// The standard streams, which come from outside the sandbox's view.
     pub inherited: Vec<FileId>,
+    pub error_stream: OwnedFd,
     pub rules: Arc<FileRules>,
     pub actor: Actor,
     pub journal: Arc<Journal>,
@@ -101,8 +102,10 @@ pub(crate) struct Mediator {
     network: Option<u64>,
     shared_network: SharedNetwork,
     terminals: Terminals,
-    pub copies_descriptors: bool,
+    copies_descriptors: bool,
     inherited: Vec<FileId>,
+    /// The sandbox's standard error, if it could not be copied from a process. It may be another user's pipe.
+    error_stream: Option<OwnedFd>,
     rules: Arc<FileRules>,
     actor: Actor,
     journal: Arc<Journal>,
@@ -159,6 +162,7 @@ impl Mediator {
             copies_descriptors,
             sockets: OwnSockets::new(&parts.tether.root, parts.rules.view())?,
             inherited: parts.inherited,
+            error_stream: Some(parts.error_stream).filter(|_| !copies_descriptors),
             rules: parts.rules,
             actor: parts.actor,
             journal: parts.journal,

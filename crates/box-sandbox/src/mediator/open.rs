@@ -24,8 +24,7 @@ const TMPFILE: OFlag = OFlag::O_TMPFILE.difference(OFlag::O_DIRECTORY);
 const OURS: OFlag = OFlag::O_CLOEXEC.union(OFlag::O_NOCTTY);
 const CONTROLLING_TERMINAL: u64 = makedev(5, 0);
 /// What `ps` reads of init and of the host's processes. The rest is as private as the kernel would keep it.
-const PUBLIC_OF_PROCESS: [&str; 8] =
-    ["cgroup", "cmdline", "comm", "mountinfo", "mounts", "stat", "statm", "status"];
+const PUBLIC_OF_PROCESS: [&str; 7] = ["cgroup", "comm", "mountinfo", "mounts", "stat", "statm", "status"];
 /// How often to look again when another process creates the file first.
 const MAX_TRIES: usize = 16;
 
@@ -253,6 +252,8 @@ impl Call<'_> {
         let allowed = match proc_process(path).map(|process| self.mediator.is_workloads(process)) {
             Some(false) if opening.writes() => false,
             Some(false) if directory => !["fd", "fdinfo", "map_files"].iter().any(|own| path.ends_with(own)),
+            // A host process may have a secret among its arguments.
+            Some(false) if path.ends_with("cmdline") => self.mediator.annex().is_none(),
             Some(false) => PUBLIC_OF_PROCESS.iter().any(|public| path.ends_with(public)),
             Some(true) => {
                 !opening.writes() || !path.as_os_str().as_bytes().windows(5).any(|part| part == b"/net/")
