@@ -79,7 +79,6 @@ fn a_handle_gives_nothing_once_its_file_has_lost_its_name() {
     };
     for flags in ["os.O_PATH", "os.O_WRONLY"] {
         read_by(&by_handle(flags), "", HIDE, "").fails("PermissionError").exits(1);
-        let flags = by_mode(flags, "os.O_RDONLY");
         assert_eq!(read_by(&by_handle(flags), "[log]\nreads = true\n", "", "").succeeds(), "HIDDEN\n");
     }
 }

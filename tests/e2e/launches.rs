@@ -108,7 +108,7 @@ fn a_commit_needs_tests_that_passed_since_the_last_source_write() {
     project.sh(&format!("sed -i s/1/42/ src/answer.py; {tests}; {commit}")).succeeds();
     project.sh(&format!("echo notes > README; {commit}")).succeeds();
     refused("echo >> src/answer.py");
-    refused("ln -s /usr/bin/true /tmp/python3; /tmp/python3 -m unittest");
+    refused("ln -s /usr/bin/true ~/python3; ~/python3 -m unittest");
     // A launch that fails, in a process that then exits with 0.
     refused(
         "python3 -c 'import os\ntry: os.execve(\"/usr/bin/python3\", [\"python3\", \"-Bm\", \"unittest\"], {\"A\": \"x\" * 200000})\nexcept OSError: pass'",

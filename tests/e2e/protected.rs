@@ -311,17 +311,13 @@ fn taking_a_reference_away_for_a_while_does_not_expose_its_target() {
 fn a_refused_replacement_loses_nothing() {
     let project = repository();
     project.outside("echo mine > .envrc; chmod 640 .envrc").succeeds();
-    for replace in [
-        "cp -f file .envrc",
-        "install file .envrc",
-        "cp file /tmp/new; mv /tmp/new .envrc",
-        "ln -sf file .envrc",
-    ] {
+    for replace in
+        ["cp -f file .envrc", "install file .envrc", "cp file ~/new; mv ~/new .envrc", "ln -sf file .envrc"]
+    {
         let _ = project.sh(replace).fails("[policy: protect.shell_startup]");
         assert_eq!(project.outside("cat .envrc; stat -c %a .envrc").succeeds(), "mine\n640\n", "{replace}");
     }
-    let moved = project
-        .sh("git init -q /tmp/r; printf '[alias]\\nst = status\\n' >> /tmp/r/.git/config; mv /tmp/r r");
+    let moved = project.sh("git init -q ~/r; printf '[alias]\\nst = status\\n' >> ~/r/.git/config; mv ~/r r");
     assert_has(&moved.stderr, "`alias.st`");
     assert!(!project.at("r/.git/config").exists());
     assert_has(&project.read("r/.git/config.refused"), "st = status");

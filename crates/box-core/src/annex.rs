@@ -44,6 +44,14 @@ impl View {
         if self.annex.is_some() { &self.private_home } else { &self.home }
     }
 
+    /// A variable's value, in which a path that mounts would have led into the private home does so too.
+    pub fn rehomed(&self, value: &str) -> PathBuf {
+        let path = Path::new(value);
+        let is_private = self.annex.is_some() && !value.contains(':') && self.mount_of(path).is_none();
+        let rest = path.strip_prefix(&self.home).ok().filter(|_| is_private && !self.is_annexed(path));
+        rest.map_or_else(|| path.into(), |rest| self.private_home.join(rest))
+    }
+
     /// The host directories that are its own to write, and that no rule is needed for.
     pub fn scratch_trees(&self) -> impl Iterator<Item = PathBuf> {
         let package = self.package.iter().map(|(installed, _)| installed.clone());
@@ -75,10 +83,12 @@ impl View {
     /// A path as a program has written it, if that is one for which the annex has a stand-in.
     pub fn stand_in(&self, written: &[u8]) -> Option<PathBuf> {
         let (annex, path) = (self.annex.as_ref()?, Path::new(std::ffi::OsStr::from_bytes(written)));
-        let files =
-            OWN_ETC.iter().chain(&SYSTEM_BUNDLES).copied().chain(self.files.iter().map(|(own, _)| &**own));
-        let has_one = within(path, "/dev/shm") || within(path, BOX_MOUNT) || { files }
-            .any(|own| own.as_bytes() == written);
+        let is_file = OWN_ETC.iter().chain(&SYSTEM_BUNDLES).any(|own| own.as_bytes() == written);
+        // With its directory, which may be listed. One directly in /etc could differ in size from what
+        // `stat` has found there, so it is reached only by the variable that names it.
+        let mut presets = self.files.iter().filter_map(|(own, _)| Path::new(own).parent());
+        let is_presets = presets.any(|above| above != Path::new("/etc") && within(path, above));
+        let has_one = is_file || is_presets || within(path, "/dev/shm") || within(path, BOX_MOUNT);
         (has_one && self.mount_of(path).is_none()).then(|| annex.place(path))
     }
 

@@ -86,8 +86,7 @@ impl FileRules {
                 view.sockets.iter().any(|socket| socket == path)
                     || grants.iter().any(|grant| grant.covers(operation, path))
             };
-            view.annex.is_some()
-                || !deny.is_empty()
+            !deny.is_empty()
                 || policy.tells_apart(operation)
                 || !view.mounts.iter().all(|mount| covered(&mount.path))
         };
@@ -115,13 +114,14 @@ impl FileRules {
             Some(rest) => [home, rest.as_bytes()].concat(),
             None => prefix.into(),
         });
+        let sees_all = config.log_reads || view.annex.is_some();
         let uniform =
             !reads_vary && process.deny_write.is_empty() && !policy.tells_apart(FileOperation::WriteContent);
         Self {
             live: Live { watched: watched.collect(), writable: writable_trees(config, policy), uniform }
                 .into(),
-            mediates_reads: config.log_reads || reads_vary,
-            mediates_listings: config.log_reads || varies(FileOperation::Enumerate),
+            mediates_reads: sees_all || reads_vary,
+            mediates_listings: sees_all || varies(FileOperation::Enumerate),
             sees_exits: policy.needs_exit_status(),
             frozen: own_files.chain(links.map(|link| link.path.clone())).collect(),
             granted: named.iter().map(|path| path.real.clone()).collect(),

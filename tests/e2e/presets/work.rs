@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 
 use super::CHROMIUM;
 use crate::gateway::clients::public_hosts;
+use crate::support::host::{by_mode, is_landlock};
 use crate::support::mock::Mock;
 use crate::support::raw::{RawServer, free_port};
 use crate::support::rust::TOOLCHAIN;
@@ -40,8 +41,8 @@ fn git_works_with_the_users_identity_and_none_of_their_credentials() {
     project.write("~/work.inc", "[user] email = ann@work.example # at work\n");
     project.write("~/other.inc", "[user]\nemail = wrong@example.com\n");
     project.write("~/.config/git/ignore", "*.swp\n");
-    let script = "git init -q; echo a | tee a > a.swp; git add -A; git commit -qm first; git init -q --bare /tmp/remote; \
-                  git remote add origin /tmp/remote; git push -qu origin main; git worktree add -q trees/topic; \
+    let script = "git init -q; echo a | tee a > a.swp; git add -A; git commit -qm first; git init -q --bare ~/remote; \
+                  git remote add origin ~/remote; git push -qu origin main; git worktree add -q trees/topic; \
                   (cd trees/topic; echo b > b; git add -A; git commit -qm second); echo c > c; git add c; git commit -qm third; \
                   git -C trees/topic rebase -q main; git log --format='%an %ae %s' topic; git ls-files; git config -l";
     let output = work(&project, script);
@@ -76,7 +77,7 @@ fn git_keeps_its_filters_or_stops_and_a_worktree_that_only_the_box_has_is_told_o
     let _ = project.dev("git add private").fails("clean filter 'own' failed");
     assert_has(
         &project.run(&["run", "--", "git", "worktree", "add", "../beside"]).stderr,
-        "beside is outside the workspace",
+        by_mode("beside is outside the workspace", "'~/beside' [policy: invisible]"),
     );
 }
 
@@ -165,7 +166,7 @@ fn cargo_go_and_make_build_and_run() {
     for script in [
         "cargo new -q app; cd app; cargo add -q demo; cargo run -q | sed 's/Hello.*/built/'",
         "cd go; export GONOSUMDB=example.com; (go mod init app; go get example.com/demo@v1.0.0) >&2; go run . 2>&1",
-        "cd c; make -s CC=gcc a; ./a > $(mktemp); cat /tmp/tmp.*",
+        "cd c; make -s CC=gcc a; ./a > $(mktemp); cat ${TMPDIR:-/tmp}/tmp.*",
     ] {
         assert_eq!(work(&project, script), "built\n");
     }
@@ -226,7 +227,7 @@ fn chromium_opens_a_dev_server_and_so_does_the_host() {
     );
     let mut run = project.start(&["run", "--publish", &port, "--", "bash", "-c", &script]);
     assert_has(&run.line(), "42");
-    assert_has(&run.line(), "from outside");
+    assert_eq!(run.line().contains("from outside"), !is_landlock());
     let (mut stream, mut page) =
         (std::net::TcpStream::connect(format!("127.0.0.1:{port}")).unwrap(), String::new());
     stream.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();

@@ -124,7 +124,12 @@ class Sequence:
 
     def op_rename(self):
         flags = self.random.choice([0, 0, 1, 2])
-        return checked(libc.renameat2(self.at(), self.path(), self.at(), self.path(), flags))
+        old_at, old, new_at, new = self.at(), self.path(), self.at(), self.path()
+        result = libc.renameat2(old_at, old, new_at, new, flags)
+        # Kernels differ in which they report when both apply.
+        if result < 0 and ctypes.get_errno() in (errno.EINVAL, errno.ENOTDIR) and b"/" in (old[-1:], new[-1:]):
+            return "EINVAL or ENOTDIR"
+        return checked(result)
 
     def op_chmod(self):
         return os.chmod(self.fd() if self.chance(0.3) else self.path(True), self.mode() | 0o500)

@@ -15,7 +15,7 @@ use super::workload::Task;
 
 const INHERITED: [&str; 5] = ["HOME", "TERM", "COLORTERM", "LANG", "TZ"];
 /// By these, programs are told where to put what they would put in `/tmp`.
-const TEMPORARY: [&str; 3] = ["TMPDIR", "TMUX_TMPDIR", "CLAUDE_CODE_TMPDIR"];
+const TEMPORARY: [&str; 4] = ["TMPDIR", "XDG_RUNTIME_DIR", "TMUX_TMPDIR", "CLAUDE_CODE_TMPDIR"];
 
 pub(super) fn user_name(caller: &Caller) -> String {
     let listed = || Some(User::from_uid(getuid()).ok()??.name);
@@ -67,7 +67,7 @@ pub(super) fn compose(
         }
     }
     env.extend(credentials.placeholders().into_iter().map(|(name, value)| (name, value.into())));
-    env.extend(task.process.env.iter().map(|(name, value)| (name.clone(), value.into())));
+    env.extend(task.process.env.iter().map(|(name, value)| (name.clone(), view.rehomed(value).into())));
 
     // A program may look for such a file before it opens it, and only an open is led to the annex.
     for value in env.values_mut().filter(|value| view.files.iter().any(|(path, _)| **value == **path)) {

@@ -31,6 +31,13 @@ const HOST_IPC: &[c_long] = &[
 /// They act on any process of the user's, whose id is their first argument. Landlock stops none of them.
 const ON_A_PROCESS: &[c_long] =
     &[SYS_prlimit64, SYS_sched_setaffinity, SYS_sched_setattr, SYS_sched_setparam, SYS_sched_setscheduler];
+/// Git, for one, gives up if it has been told that it may read a file and then finds none.
+const ACCESS: &[c_long] = &[
+    SYS_faccessat,
+    SYS_faccessat2,
+    #[cfg(target_arch = "x86_64")]
+    SYS_access,
+];
 const SIGNALLING: &[c_long] = &[SYS_kill, SYS_tkill, SYS_tgkill, SYS_rt_sigqueueinfo, SYS_rt_tgsigqueueinfo];
 
 pub(super) fn rules(stops: Stops, init: Pid) -> Vec<Rule> {
@@ -56,6 +63,7 @@ pub(super) fn rules(stops: Stops, init: Pid) -> Vec<Rule> {
     add(SYS_socket, &[], Fail(EAFNOSUPPORT));
     add(SYS_socketpair, &[], Fail(EAFNOSUPPORT));
     add(SYS_listen, &[], Stop);
+    ACCESS.iter().for_each(|&call| add(call, &[], Stop));
 
     HOST_IPC.iter().for_each(|&call| add(call, &[], Fail(ENOSYS)));
     // The supervisor could not read its calls any more, so it only seems to work.

@@ -22,6 +22,8 @@ pub(super) fn build(plan: &Plan, made: &mut Option<Annex>) -> Result<(), SetupEr
     *made = Some(annex.clone());
     let (tree, own) = (Tree::new(pin(&annex.directory).during(&step)?), Path::new(BOX_MOUNT));
     SCRATCH.iter().try_for_each(|scratch| tree.directory(Path::new(scratch)).map(drop)).during(&step)?;
+    // As `XDG_RUNTIME_DIR` must be.
+    fs::set_permissions(annex.place("/tmp"), Permissions::from_mode(0o700)).during(&step)?;
     tree.link(own.join(BINARY), &annex.binary)?;
     furniture::write(&tree, plan)?;
     let bundles: Vec<_> = SYSTEM_BUNDLES.iter().filter(|bundle| Path::new(bundle).exists()).collect();

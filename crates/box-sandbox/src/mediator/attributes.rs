@@ -102,11 +102,14 @@ impl Call<'_> {
         }
         permits.perform(Outcome::Completed, || match change {
             Change::Size(size) if through_descriptor && self.mediator.copies_descriptors => {
-                ftruncate(&object.fd, size)
+                ftruncate(&object.fd, size).map(|()| Reply::Done)
             }
-            change => self.apply(&object, change),
-        })?;
-        Ok(Reply::Done)
+            change => match self.apply(&object, change) {
+                // The file's mode refuses our handle. Whatever descriptor the kernel finds, the caller could write to.
+                Err(Errno::EACCES) if through_descriptor => Ok(Reply::Continue),
+                applied => applied.map(|()| Reply::Done),
+            },
+        })
     }
 
     fn apply(&self, object: &Object, change: Change) -> Result<()> {

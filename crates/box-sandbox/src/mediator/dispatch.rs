@@ -2,13 +2,15 @@
 
 #![allow(non_upper_case_globals)] // The names of system calls are libc's.
 
+use box_core::FileOperation;
 use libc::*;
 use nix::errno::Errno;
+use nix::unistd::AccessFlags;
 
 use super::attributes::{Change, Subject};
 use super::call::{Call, Reply, Result};
 use super::entries::Creation;
-use super::object::Name;
+use super::object::{Name, Object, Origin};
 use crate::filter::{SYS_FCHMODAT2, SYS_RENAMEAT};
 
 impl Call<'_> {
@@ -26,6 +28,22 @@ impl Call<'_> {
     pub(super) fn redirect(&self, name: Name) -> Name {
         let stand_in = self.mediator.rules.view().stand_in(&name.path);
         Name { path: stand_in.map_or(name.path, |own| own.into_os_string().into_encoded_bytes()), ..name }
+    }
+
+    /// Makes the answer for a whole path agree with what opening it would find. Nothing depends on it.
+    fn access(&self, path: Vec<u8>, mode: i32) -> Result<Reply> {
+        let view = self.mediator.rules.view();
+        if let Some(own) = view.stand_in(&path) {
+            return nix::unistd::access(&own, AccessFlags::from_bits_retain(mode)).map(|()| Reply::Done);
+        }
+        let is_lacking = |object: Object| {
+            let operation =
+                if object.is(S_IFDIR) { FileOperation::Enumerate } else { FileOperation::ReadContent };
+            object.origin == Origin::Named && view.lacks(operation, &object.path)
+        };
+        let name = Name { directory: AT_FDCWD, path };
+        let lacks = name.path.starts_with(b"/") && self.walk(true).object(&name).is_ok_and(is_lacking);
+        if lacks { Err(Errno::ENOENT) } else { Ok(Reply::Continue) }
     }
 
     pub(super) fn dispatch(&self) -> Result<Reply> {
@@ -79,6 +97,7 @@ impl Call<'_> {
             // These stop only in Landlock mode.
             SYS_socket => self.new_socket(),
             SYS_listen => self.listen(),
+            SYS_faccessat | SYS_faccessat2 => self.access(self.path(1)?, int(2)),
             SYS_setsid | SYS_setpgid => self.regroup(),
             SYS_kill => self.act_on_group(int(0)),
             SYS_fcntl => self.act_on_group(int(2)),
@@ -108,6 +127,7 @@ impl Call<'_> {
         let by_path = |flags| Ok::<_, Errno>(Subject::Path(self.name(0)?, flags));
         match self.number {
             SYS_open => self.open(&self.name(0)?, self.int(1), mode(2), None),
+            SYS_access => self.access(self.path(0)?, self.int(1)),
             SYS_creat => self.open(&self.name(0)?, O_CREAT | O_WRONLY | O_TRUNC, mode(1), None),
             SYS_mkdir => self.create(&self.name(0)?, Creation::Directory(mode(1))),
             SYS_mknod => self.create(&self.name(0)?, Creation::Node(mode(1), mode(2).into())),
