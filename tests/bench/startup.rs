@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::support::processes::descendants;
 use crate::support::rust::TOOLCHAIN;
-use crate::support::{CACHE, Project};
+use crate::support::{CACHE, Project, Running, host};
 use crate::{interleaved, pss, report};
 
 const CONFIG: &str = r#"
@@ -86,10 +86,25 @@ pub fn time() {
     commands[5] = large.command("box");
     commands[5].args(["run", "--config", "large.toml", "--name", "large", "--", "/bin/true"]);
     commands.push(presets);
+    let named = project(16, true);
+    named.write("box.toml", named.read("box.toml") + "[containment]\nmode = \"landlock\"\n");
+    commands.push(named.command("box"));
+    commands[7].args(["run", "--config", "box.toml", "--", "/bin/true"]);
+    // A shell waits in the container, so that entering that is not timed.
+    let contained = project(16, true).on_host(host::CONTAINER);
+    let each =
+        "while read _; do box run --config box.toml -- /bin/true </dev/null 2>/dev/null; echo $?; done";
+    let mut shell = Running::new(contained.command("sh").args(["-c", each]));
     // The pause lets the last supervisor leave and the kernel free its namespaces, so each start is cold.
     let pause = |_| std::thread::sleep(Duration::from_millis(30));
-    let times = interleaved(commands.len(), 100, pause, |index| {
-        assert!(commands[index].stdin(Stdio::null()).stderr(Stdio::null()).status().unwrap().success())
+    let times = interleaved(commands.len() + 1, 100, pause, |index| match commands.get_mut(index) {
+        Some(command) => {
+            assert!(command.stdin(Stdio::null()).stderr(Stdio::null()).status().unwrap().success())
+        }
+        None => {
+            shell.send("");
+            assert_eq!(shell.line(), "0");
+        }
     });
     let names = [
         "bubblewrap (no network, no policy)",
@@ -99,6 +114,8 @@ pub fn time() {
         "box, 20 rules, 3 with history",
         "the same, in a project of 300,000 files",
         "no files there: dev and claude-code",
+        "20 rules, Landlock mode",
+        "the same, picked by auto in a container",
     ];
     report(&names, &times);
 }
