@@ -1,12 +1,15 @@
 //! What Landlock mode does in place of namespaces. Each test runs where descriptors can be copied, and where not.
 
 use std::net::{TcpListener, UdpSocket};
+use std::os::fd::OwnedFd;
+use std::process::Stdio;
 
 use nix::sys::signal::{Signal, kill};
 
 use crate::support::host::CONTAINER;
 use crate::support::mock::{Mock, NETWORK};
 use crate::support::processes::{descendants, is_alive};
+use crate::support::raw::free_port;
 use crate::support::{Project, Running, eventually};
 
 fn projects(config: &str) -> [Project; 2] {
@@ -155,4 +158,55 @@ fn nothing_outlives_a_killed_reaper_or_outruns_the_end() {
                        else:\n  while time.time() < end:\n    if os.fork(): os._exit(0)\n    try: os.setsid()\n    except OSError: pass";
         assert_eq!(project.python(hopping).succeeds(), "done\n");
     }
+}
+
+#[test]
+fn a_listener_of_the_hosts_cannot_be_made_to_count_as_its_own() {
+    for project in projects("") {
+        let host = TcpListener::bind("127.0.0.1:0").unwrap();
+        // Listeners are known by their inode numbers. This is the surest way to have a descriptor with the same.
+        let port = host.local_addr().unwrap().port();
+        let program = format!(
+            "import socket; socket.socket(fileno=0).listen(); socket.create_connection(('127.0.0.1', {port}))"
+        );
+        let mut command = project.command("box");
+        command.args(["exec", "--config", "box.toml", "--", "python3", "-c", &program]);
+        let ran = Running::with_streams(command.stdin(OwnedFd::from(host)).stderr(Stdio::piped())).finish();
+        ran.fails("ConnectionRefusedError").exits(1);
+        let own = "import socket; s = socket.socket(); s.listen(); socket.create_connection(s.getsockname())";
+        project.python(own).succeeds();
+    }
+}
+
+#[test]
+fn it_cannot_stand_in_for_a_local_collector_that_is_down() {
+    let server = |port: u16| {
+        format!(
+            "import socket\ns = socket.create_server(('127.0.0.1', {port})); print('up', flush=True)\n\
+             print(b'a-key' in s.accept()[0].recv(9999))"
+        )
+    };
+    let port = free_port();
+    let sink = format!(
+        "[telemetry.a]\nkind = \"otlp\"\ndestination = \"http://localhost:{port}\"\nsecret.ref = \"env://KEY\"\n"
+    );
+    let project = Project::new(&sink, "").on_host(CONTAINER).env("KEY", "a-key-0123456789abcdef");
+    assert_eq!(project.python(&server(port)).succeeds(), "up\nFalse\n");
+    let mut collector = Running::new(project.command("python3").args(["-c", &server(port)]));
+    collector.line();
+    project.sh("true").succeeds();
+    assert_eq!(collector.finish().succeeds(), "True\n");
+}
+
+#[test]
+fn a_tracer_does_not_outlast_a_limit_and_no_folder_is_left() {
+    let program = "import ctypes, os, time\nlibc = ctypes.CDLL(None); libc.prctl(0x59616d61, -1, 0, 0, 0)\n\
+                   os.chdir(os.environ['TMPDIR']); print(os.getcwd(), flush=True)\n\
+                   for _ in range(30): os.mkdir('d' * 200); os.chdir('d' * 200)\nopen('f', 'w'); os.chmod('.', 0o500)\n\
+                   if not os.fork(): os.setsid(); print(libc.ptrace(0x4206, os.getppid(), 0, 0), flush=True)\ntime.sleep(6000)";
+    let project = Project::new("[limits]\ntime = \"10s\"\n", "").on_host(CONTAINER);
+    let ran = project.python(program).fails("its limit of 10s");
+    let (tmp, traced) = ran.stdout.split_once('\n').unwrap();
+    assert_eq!(traced, "0\n");
+    eventually("its temporary folder is removed", || !std::path::Path::new(tmp).exists());
 }

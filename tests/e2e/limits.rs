@@ -66,3 +66,10 @@ fn status_names_the_mode_and_the_means_and_no_cgroup_is_left() {
         host::cgroup().zip(own).is_none_or(|(above, own)| !above.join(own).exists())
     });
 }
+
+#[test]
+fn memory_is_counted_after_the_first_thread_has_ended() {
+    let program = "import ctypes, threading, time\ndef hold(): time.sleep(0.3); x = b'x' * (300 << 20); time.sleep(600)\n\
+                   threading.Thread(target=hold).start(); ctypes.CDLL(None).pthread_exit(0)";
+    limited("memory = \"150MiB\"\ntime = \"1m\"").python(program).fails("150 MiB of memory").exits(137);
+}

@@ -317,7 +317,8 @@ fn a_refused_replacement_loses_nothing() {
         let _ = project.sh(replace).fails("[policy: protect.shell_startup]");
         assert_eq!(project.outside("cat .envrc; stat -c %a .envrc").succeeds(), "mine\n640\n", "{replace}");
     }
-    let moved = project.sh("r=$(mktemp -d); git init -q $r; printf '[alias]\\nst = status\\n' >> $r/.git/config; mv $r r");
+    let moved = project
+        .sh("r=$(mktemp -d); git init -q $r; printf '[alias]\\nst = status\\n' >> $r/.git/config; mv $r r");
     assert_has(&moved.stderr, "`alias.st`");
     assert!(!project.at("r/.git/config").exists());
     assert_has(&project.read("r/.git/config.refused"), "st = status");

@@ -6,6 +6,7 @@
 
 pub mod annex;
 pub mod approvals;
+pub mod claims;
 mod clock;
 pub mod config;
 mod denial;

@@ -83,6 +83,8 @@ pub(crate) fn end_strays() {
             return;
         }
         signal_all(&strays, Signal::SIGKILL);
-        strays.iter().for_each(|own| _ = sys::process::wait(Some(own.pid), 0));
+        // One that is traced can be waited for only once its tracer, which may be adopted next, has gone.
+        strays.iter().for_each(|own| _ = sys::process::wait(Some(own.pid), libc::WNOHANG));
+        std::thread::sleep(std::time::Duration::from_micros(200));
     }
 }

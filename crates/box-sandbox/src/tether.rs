@@ -8,12 +8,16 @@ use box_core::paths::SCRATCH;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::Signal;
 use nix::sys::stat::Mode;
 use nix::sys::statvfs::fstatvfs;
 use nix::unistd::Pid;
 
-use crate::family::{self, named_field};
+use crate::family::{self, Member, named_field};
 use crate::sys;
+
+/// Has init end a sandbox in Landlock mode. Killing the workload would not do: a tracer could keep that from init.
+pub(crate) const END: Signal = Signal::SIGUSR1;
 
 pub(crate) struct Handle {
     pub pidfd: OwnedFd,
@@ -41,9 +45,9 @@ impl Handle {
 impl Tether {
     /// Ends every process in the sandbox.
     pub fn cut(&self) {
-        // With no PID namespace, it is init that ends the rest, once the workload has gone.
-        let first = if self.containment == Containment::Landlock { &self.workload } else { &self.init };
-        let _ = sys::process::kill(first.pidfd.as_fd());
+        // With no PID namespace, it is init that ends the rest.
+        let signal = if self.containment == Containment::Landlock { END } else { Signal::SIGKILL };
+        let _ = sys::process::signal(self.init.pidfd.as_fd(), signal as i32);
     }
 
     /// Its threads, and the bytes that it keeps in memory. They are counted exactly only if they could be over `enough`.
@@ -51,6 +55,16 @@ impl Tether {
         let mut members = if self.init.has_ended() { Vec::new() } else { family::descendants(self.init.pid) };
         let threads = members.iter().map(|member| member.threads).sum();
         members.retain(|member| !member.is_zombie || member.threads > 1);
+        // A first thread that has ended shows none of its process's memory.
+        for member in members.iter_mut().filter(|member| member.is_zombie) {
+            let threads =
+                std::fs::read_dir(format!("/proc/{}/task", member.pid)).into_iter().flatten().flatten();
+            let mut threads =
+                threads.filter_map(|own| own.file_name().to_str()?.parse().ok()).map(Pid::from_raw);
+            member.pid = threads
+                .find(|&own| Member::read(own).is_some_and(|own| !own.is_zombie))
+                .unwrap_or(member.pid);
+        }
         let bytes = |pid: Pid, file: &str, names: [&str; 3]| {
             let text = std::fs::read(format!("/proc/{pid}/{file}")).ok()?;
             names.iter().map(|name| Some(named_field(&text, name, 10)? << 10)).sum::<Option<u64>>()

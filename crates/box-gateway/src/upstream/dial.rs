@@ -176,8 +176,7 @@ impl Gateway {
         for (index, &address) in addresses.iter().enumerate() {
             let (permit, ongoing) = self.permit_address(to, Some(address), leave).await?;
             let patience = if index + 1 == addresses.len() { PATIENCE } else { HASTE };
-            let connected =
-                within(patience, TcpStream::connect((address, to.port))).await.and_then(kept_alive);
+            let connected = within(patience, connect_to((address, to.port))).await.and_then(kept_alive);
             match conclude(permit, connected)? {
                 Ok(stream) => return Ok((stream, ongoing)),
                 Err(error) => failure = failure.or(Some(error)),
@@ -222,4 +221,15 @@ impl Gateway {
 fn conclude<T, E>(permit: Permit, result: Result<T, E>) -> Result<Result<T, E>, Refusal> {
     let outcome = if result.is_ok() { Outcome::Happened } else { Outcome::Failed };
     permit.finish(outcome).map(|()| result).map_err(Refusal::Connection)
+}
+
+/// Asked afterwards, so that it holds for whoever has answered.
+pub(super) async fn connect_to(place: impl tokio::net::ToSocketAddrs) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect(place).await?;
+    let (own, peer) = (stream.local_addr()?, stream.peer_addr()?);
+    let is_local = peer.ip().to_canonical().is_loopback() || peer.ip() == own.ip();
+    if is_local && box_core::claims::is_claimed(peer.port()) {
+        return Err(io::Error::other(format!("a sandbox of this box has taken port {}", peer.port())));
+    }
+    Ok(stream)
 }

@@ -6,8 +6,8 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::header::HOST;
 use hyper::{StatusCode, Uri};
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpStream;
 
+use super::dial::connect_to;
 use super::{Proxies, Trust};
 use crate::directory::Destination;
 use crate::stream::Stream;
@@ -35,11 +35,11 @@ impl Endpoint {
     async fn connect(&self) -> Result<Stream, Failure> {
         let Self { to, trust, .. } = self;
         if self.url.scheme_str() != Some("https") {
-            return Ok(Stream::tcp(TcpStream::connect((to.host.as_str(), to.port)).await?)?);
+            return Ok(Stream::tcp(connect_to((to.host.as_str(), to.port)).await?)?);
         }
         let stream = match self.proxies.choose(to, false)? {
             Some(proxy) => proxy.connect(proxy.reach(trust).await?, &to.host.with_port(to.port)).await?,
-            None => Stream::tcp(TcpStream::connect((to.host.as_str(), to.port)).await?)?,
+            None => Stream::tcp(connect_to((to.host.as_str(), to.port)).await?)?,
         };
         Ok(trust.secure(stream, &to.host, Vec::new()).await?)
     }

@@ -11,10 +11,10 @@ use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
-use tokio::net::TcpStream;
 
 use super::DialError;
 use super::Trust;
+use super::dial::connect_to;
 use super::dial::{PATIENCE, kept_alive, within};
 use crate::directory::Destination;
 use crate::stream::Stream;
@@ -51,7 +51,7 @@ impl Proxy {
     }
 
     pub(crate) async fn reach(&self, trust: &Trust) -> Result<Stream, DialError> {
-        let connected = within(PATIENCE, TcpStream::connect((self.at.host.as_str(), self.at.port))).await;
+        let connected = within(PATIENCE, connect_to((self.at.host.as_str(), self.at.port))).await;
         let stream = connected.and_then(kept_alive).map_err(DialError::Proxy)?;
         if self.encrypted {
             trust.secure(stream, &self.at.host, Vec::new()).await.map_err(DialError::Proxy)

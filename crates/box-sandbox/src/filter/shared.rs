@@ -8,6 +8,7 @@ use super::compile::{Rule, Test, Verdict};
 
 // From linux/net.h, asm-generic/fcntl.h, asm-generic/sockios.h and linux/ioprio.h.
 const TYPE_BITS: c_int = 0xf;
+const F_SETSIG: c_int = 10;
 const F_SETOWN_EX: c_int = 15;
 const SET_OWNER: [c_int; 2] = [0x8901, 0x8902];
 const IOPRIO_WHO_PROCESS: c_int = 1;
@@ -65,6 +66,8 @@ pub(super) fn rules(stops: Stops, init: Pid) -> Vec<Rule> {
     add(SYS_listen, &[], Stop);
     ACCESS.iter().for_each(|&call| add(call, &[], Stop));
 
+    // Landlock would refuse it with an error after which some libraries do not try the terminal's name.
+    add(SYS_ioctl, &[Test::equals(1, TIOCGPTPEER as c_int)], Fail(ENOSYS));
     HOST_IPC.iter().for_each(|&call| add(call, &[], Fail(ENOSYS)));
     // The supervisor could not read its calls any more, so it only seems to work.
     add(SYS_prctl, &[Test::equals(0, PR_SET_DUMPABLE), Test::equals(1, 0)], Fail(0));
@@ -86,6 +89,10 @@ pub(super) fn rules(stops: Stops, init: Pid) -> Vec<Rule> {
         // Whom these would signal can change after it has been looked at.
         add(SYS_pidfd_send_signal, &[], Fail(ENOSYS));
         add(SYS_fcntl, &[Test::equals(1, F_SETOWN_EX)], Fail(EPERM));
+        // A terminal picks an owner by itself, which can be init. That blocks every other signal.
+        for signal in [SIGKILL, SIGSTOP] {
+            add(SYS_fcntl, &[Test::equals(1, F_SETSIG), Test::equals(2, signal)], Fail(EPERM));
+        }
         SET_OWNER.iter().for_each(|&request| add(SYS_ioctl, &[Test::equals(1, request)], Fail(EPERM)));
     }
     rules

@@ -58,14 +58,19 @@ pub(crate) fn remove(annex: &Annex) {
     if fs::remove_dir_all(&annex.directory).is_ok() {
         return;
     }
-    // Some programs leave directories that cannot be written.
-    let mut directories = vec![annex.directory.clone()];
+    // Some programs leave directories that cannot be written. Each is moved to the top, so that no path is too long.
+    let (mut directories, mut count) = (vec![annex.directory.clone()], 0);
     while let Some(directory) = directories.pop() {
-        let _ = fs::set_permissions(&directory, Permissions::from_mode(0o700));
-        let entries = directory.read_dir().into_iter().flatten().flatten();
-        directories.extend(
-            entries.filter(|own| own.file_type().is_ok_and(|kind| kind.is_dir())).map(|own| own.path()),
-        );
+        for entry in directory.read_dir().into_iter().flatten().flatten().collect::<Vec<_>>() {
+            count += 1;
+            let moved = annex.directory.join(count.to_string());
+            if entry.file_type().is_ok_and(|kind| kind.is_dir())
+                && fs::set_permissions(entry.path(), Permissions::from_mode(0o700)).is_ok()
+                && fs::rename(entry.path(), &moved).is_ok()
+            {
+                directories.push(moved);
+            }
+        }
     }
     let _ = fs::remove_dir_all(&annex.directory);
 }

@@ -28,7 +28,7 @@ use box_core::config::Containment;
 use box_core::host::{GATEWAY_PORT, SANDBOX_ADDRESS, SANDBOX_NETMASK};
 use box_core::paths::BOX_MOUNT;
 use nix::sched::CloneFlags;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::SigSet;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 use nix::unistd::{Gid, Uid, getgid, getpid, getuid};
 
@@ -115,10 +115,8 @@ fn build(supervisor: &Channel) -> Result<Option<Reaper>, SetupError> {
 fn build_on_host(supervisor: &Channel, made: &mut Option<Annex>) -> Result<Option<Reaper>, SetupError> {
     stand_apart()?;
     nix::sys::prctl::set_child_subreaper(true).during("adopting orphans")?;
-    // It must outlive the sandbox, whatever is sent to every process of the user's.
-    SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM])
-        .thread_block()
-        .during("blocking signals")?;
+    // It must outlive the sandbox, whatever is sent to every process of the user's or by the sandbox's terminal.
+    SigSet::all().thread_block().during("blocking signals")?;
     let Some((plan, streams)) = supervisor.receive::<Plan>().during("receiving the plan")? else {
         return Ok(None);
     };

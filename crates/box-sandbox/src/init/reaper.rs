@@ -14,6 +14,7 @@ use nix::unistd::{ForkResult, Pid, chdir, fchdir, getpid, tcsetpgrp};
 use super::workload;
 use crate::error::During;
 use crate::protocol::{Built, Control, Errand, Plan, Report};
+use crate::tether::END;
 use crate::{Channel, SetupError, family, sys};
 
 pub(super) struct Reaper {
@@ -59,7 +60,8 @@ impl Reaper {
     ) -> Result<(Self, OwnedFd, Option<OwnedFd>), SetupError> {
         let terminal = workload::replace_terminal(&mut streams)?;
         let (outer, terminal) = terminal.map(|pair| (pair.master, pair.slave)).unzip();
-        let watched = SigSet::from(Signal::SIGCHLD);
+        let mut watched = SigSet::from(Signal::SIGCHLD);
+        watched.extend(plan.stops.shares_host.then_some(END));
         // SIGTTOU would stop either process from handing the terminal over.
         let children = (watched | Signal::SIGTTOU)
             .thread_block()
@@ -141,7 +143,10 @@ impl Reaper {
 
     /// `None` while the workload lives.
     fn reap(&self, supervisor: &Channel) -> Option<Report> {
-        let _ = self.children.read_signal();
+        if self.children.read_signal().ok().flatten().is_some_and(|sent| sent.ssi_signo == END as u32) {
+            end_all(self.shares_host);
+            return Some(Report::Exited { status: sys::process::shell_status(libc::SIGKILL) });
+        }
         while let Ok(Some((pid, status))) = sys::process::wait(None, libc::WNOHANG | libc::WUNTRACED) {
             if pid != self.workload {
                 continue;

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+use box_core::FileOperation;
 use box_core::paths::below;
 use nix::dir::Dir;
 use nix::errno::Errno;
@@ -222,6 +223,7 @@ impl Call<'_> {
             });
         } else if mediator.rules.is_uniform()
             && path.is_absolute()
+            && !mediator.rules.view().lacks(FileOperation::ReadContent, path)
             && in_view()
             && !mediator.was_staged(&stat)
         {

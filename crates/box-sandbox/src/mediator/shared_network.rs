@@ -9,12 +9,14 @@ use std::io::{BufRead, BufReader};
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
+use box_core::claims::Claims;
 use box_core::host::SANDBOX_ADDRESS;
 use box_core::text::{random_hex, sha256_hex};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{SockaddrStorage, getsockname, setsockopt, sockopt::BindToDevice};
 use nix::sys::stat::fstat;
+use nix::sys::statfs::{FsType, fstatfs};
 use parking_lot::Mutex;
 
 use super::HandOver;
@@ -28,6 +30,8 @@ const MAX_KEPT: usize = 1024;
 const ARRIVAL_MS: u16 = 2000;
 /// In `/proc/net/tcp`.
 const LISTENING: &str = "0A";
+/// From linux/magic.h.
+const SOCKETS: FsType = FsType(0x534f_434b);
 
 pub(super) struct SharedNetwork {
     hand_over: HandOver,
@@ -37,6 +41,7 @@ pub(super) struct SharedNetwork {
     unused: Mutex<VecDeque<(u64, OwnedFd)>>,
     /// The inodes of its TCP listeners, oldest first.
     listeners: Mutex<VecDeque<u64>>,
+    claims: Claims,
 }
 
 /// The port and the inode of each TCP listener on the host.
@@ -67,7 +72,13 @@ fn port_of(socket: &OwnedFd) -> Option<u16> {
 impl SharedNetwork {
     pub fn new(hand_over: HandOver) -> Self {
         let prefix = format!("box-{}/", random_hex(6)).into();
-        Self { hand_over, prefix, unused: Mutex::default(), listeners: Mutex::default() }
+        Self {
+            hand_over,
+            prefix,
+            unused: Mutex::default(),
+            listeners: Mutex::default(),
+            claims: Claims::default(),
+        }
     }
 
     /// Whether the sandbox listens on this port, and whether anything else does.
@@ -95,7 +106,11 @@ impl SharedNetwork {
         let Some(port) = address.port().filter(|&port| port != 0) else { return Ok(()) };
         // A program looks for a free port by binding a socket and closing it.
         self.unused.lock().retain(|(_, socket)| port_of(socket) != Some(port));
-        if self.listeners_on(port)?[1] { Err(Errno::EADDRINUSE) } else { Ok(()) }
+        if self.listeners_on(port)?[1] {
+            return Err(Errno::EADDRINUSE);
+        }
+        self.claims.add(port);
+        Ok(())
     }
 }
 
@@ -117,12 +132,15 @@ impl Call<'_> {
         Ok(Reply::Descriptor { fd, close_on_exec: kind & libc::SOCK_CLOEXEC != 0 })
     }
 
+    /// Sockets are known by their inode numbers, which a file anywhere else could have too.
+    fn handle_on_socket(&self, number: i32) -> Result<OwnedFd> {
+        let handle = self.handle_on(number)?;
+        if fstatfs(&handle)?.filesystem_type() == SOCKETS { Ok(handle) } else { Err(Errno::ENOTSOCK) }
+    }
+
     /// Our own descriptor of one of the caller's sockets that is not in use yet.
     pub(super) fn unused_socket(&self, number: i32) -> Result<OwnedFd> {
-        let stat = fstat(self.handle_on(number)?)?;
-        if stat.st_mode & libc::S_IFMT != libc::S_IFSOCK {
-            return Err(Errno::ENOTSOCK);
-        }
+        let stat = fstat(self.handle_on_socket(number)?)?;
         let unused = self.mediator.shared_network.unused.lock();
         let (_, socket) = unused.iter().rfind(|(inode, _)| *inode == stat.st_ino).ok_or(Errno::EISCONN)?;
         socket.try_clone().map_err(|_| Errno::EMFILE)
@@ -130,15 +148,19 @@ impl Call<'_> {
 
     /// Any socket may listen, since each is tied to loopback.
     pub(super) fn listen(&self) -> Result<Reply> {
-        let (network, socket) = (&self.mediator.shared_network, self.handle_on(self.int(0))?);
+        let (network, socket) = (&self.mediator.shared_network, self.handle_on_socket(self.int(0))?);
         self.confirm()?;
         network.release(&socket);
+        let (inode, all) = (fstat(&socket)?.st_ino, listening()?);
+        let is_listening = |inode: &u64| all.iter().any(|(_, other)| other == inode);
         let mut listeners = network.listeners.lock();
         if listeners.len() >= MAX_KEPT {
-            let all = listening()?;
-            listeners.retain(|inode| all.iter().any(|(_, other)| other == inode));
+            listeners.retain(is_listening);
         }
-        listeners.push_back(fstat(&socket)?.st_ino);
+        // So could a socket, once the numbers have wrapped round.
+        if !is_listening(&inode) {
+            listeners.push_back(inode);
+        }
         Ok(Reply::Continue)
     }
 

@@ -76,10 +76,9 @@ pub fn signal_thread(process: Pid, thread: Pid, signal: Signal) -> nix::Result<(
     .map(drop)
 }
 
-pub fn kill(pidfd: BorrowedFd) -> nix::Result<()> {
+pub fn signal(pidfd: BorrowedFd, signal: i32) -> nix::Result<()> {
     // SAFETY: a null `siginfo` is allowed, and the rest are integers.
-    let result =
-        unsafe { libc::syscall(libc::SYS_pidfd_send_signal, pidfd.as_raw_fd(), libc::SIGKILL, 0usize, 0) };
+    let result = unsafe { libc::syscall(libc::SYS_pidfd_send_signal, pidfd.as_raw_fd(), signal, 0usize, 0) };
     Errno::result(result).map(drop)
 }
 
