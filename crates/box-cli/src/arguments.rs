@@ -99,6 +99,9 @@ pub enum Command {
     /// Work with the policy
     #[command(subcommand)]
     Policy(PolicyCommand),
+    /// Work with saved recipes of several steps
+    #[command(subcommand)]
+    Workflow(WorkflowCommand),
     /// Accept ./box.toml and its policy as they are now
     Trust {
         /// Do not ask for confirmation
@@ -156,6 +159,57 @@ pub enum McpCommand {
         /// Do not ask for confirmation
         #[arg(long)]
         yes: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum WorkflowCommand {
+    /// Run a recipe, each step in a sandbox of its own
+    Run {
+        /// Its name, or its file
+        #[arg(value_name = "NAME")]
+        recipe: String,
+        #[arg(value_name = "KEY=VALUE")]
+        inputs: Vec<String>,
+        /// Print the run's id, and go on in the background
+        #[arg(long)]
+        detach: bool,
+        #[command(flatten)]
+        flags: RunFlags,
+    },
+    /// Check a recipe without running it: exits 1 if it is invalid
+    Validate {
+        /// Its name, or its file [default: every recipe]
+        #[arg(value_name = "NAME")]
+        recipe: Option<String>,
+    },
+    /// List the recipes
+    List(Format),
+    /// List the runs, or show the steps and the output of one
+    Status {
+        /// A run, or a recipe for its latest
+        #[arg(value_name = "ID|NAME")]
+        run: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// End a run, and every process of its steps
+    Cancel {
+        /// [default: the latest that is going on]
+        #[arg(value_name = "ID|NAME")]
+        run: Option<String>,
+    },
+    /// Go on with a run, without repeating the steps that have finished
+    Resume {
+        /// [default: the latest that has stopped short]
+        #[arg(value_name = "ID|NAME")]
+        run: Option<String>,
+        /// Print the run's id, and go on in the background
+        #[arg(long)]
+        detach: bool,
+        /// Print no banner, progress or notice
+        #[arg(long)]
+        quiet: bool,
     },
 }
 

@@ -31,6 +31,10 @@ pub enum Error {
     #[error(transparent)]
     Undo(#[from] box_core::undo::Error),
     #[error(transparent)]
+    Journal(#[from] box_workflow::journal::Error),
+    #[error(transparent)]
+    Workflow(#[from] crate::workflow::Refusal),
+    #[error(transparent)]
     Denied(#[from] box_core::Denial),
     #[error("cannot start the browser: {0}. Open the page yourself")]
     Browser(#[from] box_core::config::CommandError),

@@ -73,7 +73,7 @@ fn policy(tests: Option<&str>) -> String {
 }
 
 impl Invocation {
-    fn detect_harness(&self) -> Option<&'static str> {
+    pub fn detect_harness(&self) -> Option<&'static str> {
         let project = &self.caller.cwd;
         let uses_strands = PYTHON.iter().any(|name| {
             SourceFile::read(&project.join(name)).is_ok_and(|file| file.text.contains("strands-agents"))

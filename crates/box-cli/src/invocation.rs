@@ -69,30 +69,31 @@ impl Invocation {
         })
     }
 
-    pub fn run(
-        &self,
-        job: Job,
-        RunFlags { grants, publish, preset: presets }: RunFlags,
-        server: Option<AdHoc>,
-    ) -> Result<u8, Error> {
+    pub fn flagged(&self, RunFlags { grants, publish, preset: presets }: RunFlags) -> Overrides {
         let (read, write, allow_hosts) = (grants.read, grants.write, grants.allow_host);
+        Overrides { read, write, allow_hosts, publish, presets, ..self.overrides() }
+    }
+
+    pub fn run(&self, job: Job, flags: RunFlags, server: Option<AdHoc>) -> Result<u8, Error> {
         let program = match &job {
             Job::Agent(words) | Job::Command(words) => {
                 words.first().map(|word| word.to_string_lossy().into())
             }
             _ => None,
         };
-        let overrides =
-            Overrides { read, write, allow_hosts, publish, presets, program, server, ..self.overrides() };
-        let opening = self.opening(overrides)?;
+        let start = client::start(job, flags.grants.quiet);
+        let opening = self.opening(Overrides { program, server, ..self.flagged(flags) })?;
         let loaded = Config::load(&opening.sources, &self.caller, &opening.overrides)?;
-        loaded.notices.iter().filter(|_| !grants.quiet).for_each(|text| error::notice(text));
-        let start = client::start(job, grants.quiet);
-        for (topic, text) in
-            start.is_narrated().then(|| loaded.overview(start.attended)).into_iter().flatten()
-        {
-            error::say(format_args!("{topic:<7}  {}", box_core::text::printable(&text)));
+        loaded.notices.iter().filter(|_| !start.quiet).for_each(|text| error::notice(text));
+        if start.is_narrated() {
+            show_banner(&loaded, start.attended);
         }
         client::run(&BoxDir::at(loaded.box_dir).create()?, opening, start)
+    }
+}
+
+pub fn show_banner(config: &Config, attended: bool) {
+    for (topic, text) in config.overview(attended) {
+        error::say(format_args!("{topic:<7}  {}", box_core::text::printable(&text)));
     }
 }

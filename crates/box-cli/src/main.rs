@@ -19,6 +19,7 @@ mod protocol;
 mod supervisor;
 mod trust;
 mod undo;
+mod workflow;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -114,6 +115,7 @@ fn execute(Arguments { config, name, command }: Arguments) -> Result<u8, Error> 
         Command::Policy(PolicyCommand::Learn { run }) => this.learn(run.as_deref()),
         Command::Why { target, format } => with_policy_stack(|| this.why(target.as_deref(), format.json)),
         Command::Approve(options) => this.approve(&options),
+        Command::Workflow(command) => this.workflow(command),
         Command::Watch => this.watch(),
         Command::Init { harness } => with_policy_stack(|| this.init(harness.as_deref())),
         Command::Diff(options) => this.diff(&options),

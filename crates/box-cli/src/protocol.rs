@@ -30,9 +30,14 @@ pub struct Opening {
 pub enum Errand {
     Run(Box<Opening>, Box<Start>),
     Ask(Box<Opening>, Question),
+    /// Keeps the box loaded. It is accepted like a run, and answered once the client has no more to say.
+    Hold(Box<Opening>),
     Status,
     Reset,
-    Pending { run: Option<String>, limit: usize },
+    Pending {
+        run: Option<String>,
+        limit: usize,
+    },
     Answer(String, Answer),
 }
 
@@ -79,7 +84,7 @@ pub struct Start {
 impl Start {
     /// Whether it gets a banner and a summary.
     pub fn is_narrated(&self) -> bool {
-        matches!(self.job, Job::Agent(_)) && !self.quiet
+        matches!(self.job, Job::Agent(_) | Job::Step(_)) && !self.quiet
     }
 }
 
@@ -89,6 +94,8 @@ pub enum Job {
     Agent(Vec<OsString>),
     /// Another command, as the agent.
     Command(Vec<OsString>),
+    /// The same, as a step of a workflow.
+    Step(Vec<OsString>),
     Server(String),
     /// The one in the overrides.
     AdHocServer,
@@ -111,6 +118,8 @@ pub enum Job {
 pub enum Event {
     /// The supervisor will stay for this client. Before this, nothing has been started.
     Accepted,
+    /// The id of a step's run.
+    Recorded(String),
     /// Before the workload starts, or after it has ended.
     Notice(String),
     /// Harmless lines, after the workload has ended.

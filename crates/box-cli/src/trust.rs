@@ -6,7 +6,7 @@ use std::io::{IsTerminal, stdin};
 use std::path::{Path, PathBuf};
 
 use box_core::config::{Caller, Sources};
-use box_core::text::{printable, sha256_hex};
+use box_core::text::{printable, printable_lines, sha256_hex};
 use box_core::{LoadError, SourceFile};
 
 use crate::box_dir::create_private;
@@ -66,9 +66,8 @@ pub fn grant(sources: &Sources, caller: &Caller, yes: bool) -> Result<(), Error>
     }
     if !yes {
         for file in covered(sources)? {
-            let lines: Vec<_> =
-                file.text.lines().map(|line| printable(&line.replace('\t', "    ")).into_owned()).collect();
-            say(format_args!("{}:\n    {}", printable(&file.path.to_string_lossy()), lines.join("\n    ")));
+            let lines = printable_lines(&file.text).replace('\n', "\n    ");
+            say(format_args!("{}:\n    {lines}", printable(&file.path.to_string_lossy())));
         }
         confirm("trust these files?").then_some(()).ok_or(Error::NotConfirmed("trusted"))?;
     }

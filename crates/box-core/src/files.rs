@@ -30,6 +30,7 @@ pub struct FileRules {
     granted: Vec<PathBuf>,
     /// The agent's. What is not granted of it would pass for scratch space, and work saved there would never arrive.
     workspace: Option<PathBuf>,
+    read_only: bool,
     log_reads: bool,
     mediates_reads: bool,
     mediates_listings: bool,
@@ -130,6 +131,7 @@ impl FileRules {
             deny,
             deny_write: process.deny_write.clone(),
             labels: config.labels.clone(),
+            read_only: config.read_only,
             log_reads: config.log_reads,
             programs: process.programs,
             credential_reads: if *role == Role::Agent {
@@ -282,6 +284,10 @@ impl FileRules {
             Some(_) if self.view.hides(path) => refused(
                 "hidden",
                 "The box's own state is never visible, and a credential store only when a grant names it.",
+            ),
+            Some(_) if operation.changes() && self.read_only => refused(
+                "workflow.read_only",
+                "This step of the workflow is read-only. Put what you would have written in your answer.",
             ),
             Some(_) if operation.changes() && self.is_frozen(operation, path) => frozen(),
             Some(mount) if operation.changes() && !mount.writable => refused(

@@ -65,12 +65,12 @@ impl SourceFile {
     }
 
     /// `file:line:column` of a byte offset.
-    pub(crate) fn place(&self, offset: usize) -> String {
+    pub fn place(&self, offset: usize) -> String {
         let (line, column, _) = self.locate(offset);
         format!("{}:{line}:{column}", self.part(offset).1.display())
     }
 
-    pub(crate) fn error(&self, offset: usize, cause: impl Into<String>, fix: impl Into<String>) -> LoadError {
+    pub fn error(&self, offset: usize, cause: impl Into<String>, fix: impl Into<String>) -> LoadError {
         let (line, _, excerpt) = self.locate(offset);
         LoadError {
             excerpt: Some(format!("{line:>5} | {}", clip(&excerpt.replace('\t', " "), 200))),

@@ -25,6 +25,14 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     escaped.into()
 }
 
+/// As [`printable`], with lines kept apart and tabs as spaces.
+pub fn printable_lines(text: &str) -> String {
+    text.lines()
+        .map(|line| printable(&line.replace('\t', "    ")).into_owned())
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
 /// At most `limit` bytes of `text`, with an ellipsis where it was cut.
 pub fn clip(text: &str, limit: usize) -> Cow<'_, str> {
     if text.len() <= limit {

@@ -87,6 +87,7 @@ impl View {
 
         let sockets: Vec<_> = process.sockets.iter().map(|socket| socket.real.clone()).collect();
         wanted.extend(sockets.iter().map(|path| Mount { path: path.clone(), writable: false }));
+        wanted.iter_mut().for_each(|mount| mount.writable &= !config.read_only);
         let mounts = fewest(wanted, &hidden);
 
         // A project's own files must look as they are, and the agent needs its own program and shell.

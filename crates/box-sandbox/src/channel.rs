@@ -67,6 +67,11 @@ impl Channel {
         Ok(Some((serde_json::from_slice(&body)?, descriptors)))
     }
 
+    /// Makes the other end see this one as closed, though it can still answer.
+    pub fn finish_sending(&self) {
+        let _ = self.stream.shutdown(Shutdown::Write);
+    }
+
     /// Makes both ends see the other as closed.
     pub fn shut_down(&self) {
         let _ = self.stream.shutdown(Shutdown::Both);

@@ -44,7 +44,9 @@ pub(crate) fn parse(file: &SourceFile) -> Result<Value, LoadError> {
 fn map(file: &SourceFile, fields: Vec<Field>) -> Result<Shape, LoadError> {
     let mut seen = BTreeSet::new();
     match fields.iter().find(|field| !seen.insert(&field.key)) {
-        Some(again) => Err(file.error(again.at, format!("duplicate key `{}`", again.key), "keep one of the two")),
+        Some(again) => {
+            Err(file.error(again.at, format!("duplicate key `{}`", again.key), "keep one of the two"))
+        }
         None => Ok(Shape::Map(fields)),
     }
 }
@@ -99,7 +101,9 @@ impl<'a> Yaml<'a> {
         let root = yaml.value(0)?;
         match root.as_ref().map(|_| yaml.value(0)).transpose()?.flatten() {
             Some(Value { shape: Shape::Null, .. }) | None => Ok(root),
-            Some(second) => Err(file.error(second.at, "the file has a second document", "keep one recipe in it")),
+            Some(second) => {
+                Err(file.error(second.at, "the file has a second document", "keep one recipe in it"))
+            }
         }
     }
 
@@ -125,7 +129,9 @@ impl<'a> Yaml<'a> {
                 Event::SequenceEnd | Event::MappingEnd | Event::StreamEnd => return Ok(None),
                 _ if depth > MAX_DEPTH => return Err(self.too_deep(at)),
                 Event::Alias(anchor) => break (at, 0, self.alias(anchor, at, depth)?),
-                Event::Scalar(text, ScalarStyle::Plain, anchor, None) if matches!(&*text, "" | "~" | "null") => {
+                Event::Scalar(text, ScalarStyle::Plain, anchor, None)
+                    if matches!(&*text, "" | "~" | "null") =>
+                {
                     break (at, anchor, Shape::Null);
                 }
                 Event::Scalar(text, _, anchor, _) => break (at, anchor, Shape::Text(text.into())),
@@ -148,7 +154,11 @@ impl<'a> Yaml<'a> {
         let (mut items, mut fields) = (self.items(depth)?.into_iter(), Vec::new());
         while let Some((Value { at, shape }, value)) = items.next().zip(items.next()) {
             let Shape::Text(key) = shape else {
-                return Err(self.file.error(at, "a key must be text", "put quotes around text that starts with `{{`"));
+                return Err(self.file.error(
+                    at,
+                    "a key must be text",
+                    "put quotes around text that starts with `{{`",
+                ));
             };
             fields.push(Field { at, key, value });
         }
@@ -162,7 +172,11 @@ impl<'a> Yaml<'a> {
         let (size, height) = target.measure();
         self.aliased += size;
         if self.aliased > MAX_ALIASED {
-            return Err(self.file.error(at, "its aliases stand for more than the limit of 1 MiB", "use fewer"));
+            return Err(self.file.error(
+                at,
+                "its aliases stand for more than the limit of 1 MiB",
+                "use fewer",
+            ));
         } else if depth + height > MAX_DEPTH {
             return Err(self.too_deep(at));
         }

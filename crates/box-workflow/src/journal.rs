@@ -33,7 +33,9 @@ pub enum Error {
     OtherFormat { path: PathBuf, format: u32 },
     #[error("this box has no workflow run {}\n  fix: see `box workflow status`, with the --config and directory that it was run with", printable(.0))]
     NoRun(String),
-    #[error("the workflow run {0} is still going on\n  fix: wait for it, or end it with `box workflow cancel`")]
+    #[error(
+        "the workflow run {0} is still going on\n  fix: wait for it, or end it with `box workflow cancel`"
+    )]
     Running(String),
     #[error("the workflow run {0} is not going on")]
     NotRunning(String),
@@ -65,8 +67,14 @@ struct Header<T> {
 #[serde(rename_all = "snake_case")]
 pub enum Entry {
     /// `run` is its id in the box's records.
-    Began { step: String, run: String },
-    Ended { step: String, end: End },
+    Began {
+        step: String,
+        run: String,
+    },
+    Ended {
+        step: String,
+        end: End,
+    },
     Stopped(End),
     Resumed,
 }
@@ -129,7 +137,9 @@ impl Store {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries.map_err(failed(&self.0))?,
         };
-        let runs = entries.flatten().map(|own| Run { id: own.file_name().to_string_lossy().into(), directory: own.path() });
+        let runs = entries
+            .flatten()
+            .map(|own| Run { id: own.file_name().to_string_lossy().into(), directory: own.path() });
         let mut runs: Vec<_> = runs.filter(|run| run.directory.join(JOURNAL).exists()).collect();
         runs.sort_by(|a, b| a.id.cmp(&b.id));
         Ok(runs)
@@ -138,7 +148,8 @@ impl Store {
     /// The one with that id, or else the latest that is `eligible` and of the workflow with that name, if any.
     pub fn find(&self, wanted: Option<&str>, eligible: impl Fn(&Run) -> bool) -> Result<Run, Error> {
         let runs = self.runs()?;
-        let is_of = |run: &&Run| wanted.is_none_or(|name| run.read().is_ok_and(|(start, _)| start.name == name));
+        let is_of =
+            |run: &&Run| wanted.is_none_or(|name| run.read().is_ok_and(|(start, _)| start.name == name));
         let latest = || runs.iter().rev().filter(is_of);
         let run = runs.iter().find(|run| Some(&*run.id) == wanted);
         let run = run.or_else(|| latest().find(|run| eligible(run))).or_else(|| latest().next());
@@ -152,8 +163,13 @@ impl Store {
         }
         let id = box_core::records::new_run_id();
         let run = Run { directory: self.0.join(&id), id };
-        DirBuilder::new().recursive(true).mode(0o700).create(&run.directory).map_err(failed(&run.directory))?;
-        nix::unistd::mkfifo(&run.directory.join(CANCEL), Mode::S_IRUSR | Mode::S_IWUSR).map_err(failed(&run.directory))?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&run.directory)
+            .map_err(failed(&run.directory))?;
+        nix::unistd::mkfifo(&run.directory.join(CANCEL), Mode::S_IRUSR | Mode::S_IWUSR)
+            .map_err(failed(&run.directory))?;
         // It gets its name once it has its first line, so that no run is ever listed without one.
         let passing = run.directory.join("new");
         let mut journal = Journal::open(run, &passing)?;
@@ -183,7 +199,9 @@ impl Run {
         let asked = self.open_cancel().and_then(|mut fifo| fifo.write_all(b"\n").map(|()| fifo));
         let fifo = asked.map_err(|_| Error::NotRunning(self.id.clone()))?;
         // The loss of its reader is reported whatever is asked for.
-        while poll(&mut [PollFd::new(fifo.as_fd(), PollFlags::empty())], PollTimeout::NONE) == Err(Errno::EINTR) {}
+        while poll(&mut [PollFd::new(fifo.as_fd(), PollFlags::empty())], PollTimeout::NONE)
+            == Err(Errno::EINTR)
+        {}
         Ok(())
     }
 
@@ -200,7 +218,7 @@ impl Run {
         }
     }
 
-    /// Takes it over, once [`Journal::replay`] has followed.
+    /// [`Journal::replay`] must come before anything is added.
     pub fn claim(self) -> Result<Journal, Error> {
         let path = self.directory.join(JOURNAL);
         Journal::open(self, &path)
@@ -246,10 +264,15 @@ impl Journal {
         Ok(Self { run, file, cancel })
     }
 
-    /// Brings `progress` to where the run had come, and drops a line that it had only begun.
-    pub fn replay(&mut self, mut entries: Entries, progress: &mut Progress) -> Result<(), Error> {
-        entries.try_for_each(|entry| entry.map(|entry| entry.apply(progress)))?;
-        self.file.set_len(entries.bytes).map_err(failed(&entries.path))
+    /// Brings `progress` to where the run had come, and drops a line that it had only begun. True if it had completed.
+    pub fn replay(&mut self, mut entries: Entries, progress: &mut Progress) -> Result<bool, Error> {
+        let mut completed = false;
+        for entry in &mut entries {
+            let entry = entry?;
+            entry.apply(progress);
+            completed = matches!(entry, Entry::Stopped(End::Completed(_)));
+        }
+        self.file.set_len(entries.bytes).map(|()| completed).map_err(failed(&entries.path))
     }
 
     pub fn add(&mut self, entry: &Entry) -> Result<(), Error> {
@@ -287,7 +310,8 @@ mod tests {
 
     #[test]
     fn a_workflow_journal_that_is_cut_anywhere_resumes_from_its_whole_lines() {
-        let (directory, recipe) = (tempfile::tempdir().unwrap(), recipe(&[step("a", ""), step("b", "")]).unwrap());
+        let (directory, recipe) =
+            (tempfile::tempdir().unwrap(), recipe(&[step("a", ""), step("b", "")]).unwrap());
         let mut journal = Store::new(directory.path()).create(&start(recipe.file.clone())).unwrap();
         let (run, path) = (journal.run.clone(), journal.run.directory.join(JOURNAL));
         let header = fs::read(&path).unwrap().len();
@@ -315,7 +339,8 @@ mod tests {
     #[test]
     fn old_workflow_runs_are_forgotten_unless_they_go_on() {
         let directory = tempfile::tempdir().unwrap();
-        let (store, start) = (Store::new(directory.path()), start(SourceFile::new("r".into(), String::new())));
+        let (store, start) =
+            (Store::new(directory.path()), start(SourceFile::new("r".into(), String::new())));
         let first = store.create(&start).unwrap();
         (0..KEPT_RUNS + 20).for_each(|_| drop(store.create(&start).unwrap()));
         assert_eq!(store.runs().unwrap().len(), KEPT_RUNS + 1);

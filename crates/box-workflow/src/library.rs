@@ -52,7 +52,8 @@ impl Library {
     /// `projects` are true paths. `user` is the directory of the user's layer.
     pub fn new(mut projects: Vec<&Path>, user: &Path) -> Self {
         projects.dedup();
-        let own = projects.iter().flat_map(|&top| IN_PROJECT.map(|below| (top.join(below), Some(top.into()))));
+        let own =
+            projects.iter().flat_map(|&top| IN_PROJECT.map(|below| (top.join(below), Some(top.into()))));
         Self { directories: own.chain([(user.join("workflows"), None)]).collect() }
     }
 
@@ -61,7 +62,12 @@ impl Library {
         let path = Path::new(wanted);
         if wanted.contains('/') || name_of(path).is_some() {
             let (name, path) = (name_of(path).unwrap_or(wanted).into(), cwd.join(path));
-            return Ok(Found { name, recipe: read(&path, None).and_then(Recipe::parse), path, notices: Vec::new() });
+            return Ok(Found {
+                name,
+                recipe: read(&path, None).and_then(Recipe::parse),
+                path,
+                notices: Vec::new(),
+            });
         } else if let Some(found) = self.named(wanted) {
             return Ok(found);
         }
@@ -77,7 +83,9 @@ impl Library {
         let mut names = BTreeSet::from(BUILT_IN.map(|(name, _)| name.to_owned()));
         for (directory, _) in &self.directories {
             match directory.read_dir() {
-                Ok(entries) => names.extend(entries.flatten().filter_map(|own| Some(name_of(&own.path())?.into()))),
+                Ok(entries) => {
+                    names.extend(entries.flatten().filter_map(|own| Some(name_of(&own.path())?.into())))
+                }
                 Err(error) if is_absent(&error) => {}
                 Err(error) => {
                     let cause = format!("cannot list it: {error}");
@@ -93,15 +101,19 @@ impl Library {
             ENDINGS.map(|ending| (directory.join(format!("{name}{ending}")), project.as_deref()))
         });
         // One that cannot be looked at must not give way to the next.
-        let mut files = files.filter(|(path, _)| !path.symlink_metadata().is_err_and(|error| is_absent(&error)));
+        let mut files =
+            files.filter(|(path, _)| !path.symlink_metadata().is_err_and(|error| is_absent(&error)));
         let built_in = BUILT_IN.iter().find(|(own, _)| *own == name);
-        let mut built_in = built_in.map(|(_, text)| SourceFile::new(format!("the built-in {name}").into(), (*text).into()));
+        let mut built_in =
+            built_in.map(|(_, text)| SourceFile::new(format!("the built-in {name}").into(), (*text).into()));
         let (path, file) = match files.next() {
             Some((path, project)) => (path.clone(), read(&path, project)),
             None => built_in.take().map(|file| (file.path.clone(), Ok(file)))?,
         };
         let others = files.map(|(other, _)| other).chain(built_in.map(|file| file.path));
-        let notices = others.map(|other| format!("{} is used in place of {}", path.display(), other.display())).collect();
+        let notices = others
+            .map(|other| format!("{} is used in place of {}", path.display(), other.display()))
+            .collect();
         Some(Found { name: name.into(), path, recipe: file.and_then(Recipe::parse), notices })
     }
 }

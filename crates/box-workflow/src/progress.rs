@@ -102,7 +102,9 @@ impl<'a> Progress<'a> {
         let Some(cursor) = self.root.find(label) else { return };
         let outcome = match result {
             Ok(output) => Outcome::Completed(output.into()),
-            Err(Failure { why, status }) => Outcome::Failed(Failure { why: format!("{label} failed: {why}"), status: *status }),
+            Err(Failure { why, status }) => {
+                Outcome::Failed(Failure { why: format!("{label} failed: {why}"), status: *status })
+            }
         };
         cursor.conclude(outcome, &mut self.values);
         self.root.settle(&mut self.values);
@@ -129,8 +131,10 @@ impl Values {
     /// does so in its own sandbox, under the policy.
     fn prepare(&mut self, step: &Step, previous: &str) -> Result<String, &'static str> {
         for (name, path) in &step.artifacts {
-            let path = self.fill(path, previous, MAX_PATH).ok_or("an artifact's path is longer than 4,096 bytes")?;
-            self.known.insert(Name::Artifact(name.clone()), self.workspace.join(path).to_string_lossy().into());
+            let path =
+                self.fill(path, previous, MAX_PATH).ok_or("an artifact's path is longer than 4,096 bytes")?;
+            self.known
+                .insert(Name::Artifact(name.clone()), self.workspace.join(path).to_string_lossy().into());
         }
         self.fill(&step.prompt, previous, MAX_PROMPT).ok_or("its prompt is larger than the limit of 16 MiB")
     }
@@ -154,7 +158,8 @@ impl<'a> Cursor<'a> {
             }
             Kind::Sequence(steps, repeat) => {
                 let repeat = repeat.as_ref();
-                let current = Self::enter(&steps[0], &rounds(outer, repeat, 1), previous.clone(), values).into();
+                let current =
+                    Self::enter(&steps[0], &rounds(outer, repeat, 1), previous.clone(), values).into();
                 let last_round = repeat.map_or(1, |repeat| repeat.rounds);
                 State::Sequence(Sequence { steps, repeat, index: 0, round: 1, last_round, current })
             }
@@ -203,7 +208,9 @@ impl<'a> Cursor<'a> {
         let outcome = match &mut self.state {
             _ if self.outcome.is_some() => None,
             State::Step { .. } => None,
-            State::Sequence(sequence) => sequence.settle(&self.label, &self.label[self.node.id.len()..], values),
+            State::Sequence(sequence) => {
+                sequence.settle(&self.label, &self.label[self.node.id.len()..], values)
+            }
             State::Parallel(branches, join) => {
                 branches.iter_mut().for_each(|branch| branch.settle(values));
                 joined(branches, *join)
@@ -216,13 +223,14 @@ impl<'a> Cursor<'a> {
         if self.output().is_some() {
             return;
         }
-        self.outcome = None;
+        let had_stopped = self.outcome.take().is_some();
         match &mut self.state {
             State::Step { .. } => {
-                *self = Self::enter(self.node, &self.label[self.node.id.len()..], self.previous.clone(), values);
+                *self =
+                    Self::enter(self.node, &self.label[self.node.id.len()..], self.previous.clone(), values);
             }
-            State::Sequence(Sequence { repeat: Some(repeat), round, last_round, current, .. })
-                if current.output().is_some() && round == last_round =>
+            State::Sequence(Sequence { repeat: Some(repeat), last_round, current, .. })
+                if had_stopped && current.output().is_some() =>
             {
                 *last_round += repeat.rounds;
             }
@@ -289,7 +297,8 @@ mod tests {
     /// Gives each `label=output`, `label!` (a failure) or `resume` in turn, and says what is then ready, or the outcome.
     fn play(nodes: &[String], events: &str) -> String {
         let recipe = recipe(nodes).unwrap();
-        let mut progress = Progress::new(&recipe, &[("task".into(), "{{task}}".into())].into(), Path::new("/w"));
+        let mut progress =
+            Progress::new(&recipe, &[("task".into(), "{{task}}".into())].into(), Path::new("/w"));
         for event in events.split_whitespace() {
             match (event.split_once('='), event.strip_suffix('!')) {
                 (Some((label, output)), _) => progress.finish(label, Ok(output)),
@@ -297,7 +306,8 @@ mod tests {
                 _ => progress.resume(),
             }
         }
-        let ready: Vec<_> = progress.ready().iter().map(|own| format!("{}({})", own.label, own.prompt)).collect();
+        let ready: Vec<_> =
+            progress.ready().iter().map(|own| format!("{}({})", own.label, own.prompt)).collect();
         assert_eq!(ready.is_empty(), progress.outcome().is_some());
         match progress.outcome() {
             None => ready.join(" "),
@@ -309,12 +319,15 @@ mod tests {
 
     #[track_caller]
     fn assert_plays(nodes: &[String], cases: &[(&str, &str)]) {
-        cases.iter().for_each(|(events, expected)| assert_eq!(play(nodes, events), *expected, "after {events:?}"));
+        cases
+            .iter()
+            .for_each(|(events, expected)| assert_eq!(play(nodes, events), *expected, "after {events:?}"));
     }
 
     #[test]
     fn a_workflow_sequence_passes_text_on_and_stops_at_a_failure() {
-        let first = "{type: step, id: a, agent: x, prompt: '{{task}}', artifacts: {plan: 'p/{{task}}'}}".into();
+        let first =
+            "{type: step, id: a, agent: x, prompt: '{{task}}', artifacts: {plan: 'p/{{task}}'}}".into();
         let inner = [step("b", "{{previous.output}} {{artifacts.plan}}"), step("c", "{{a.output}}")];
         assert_plays(
             &[first, group("sequence", "s", "", &inner), step("d", "{{s.output}}")],
@@ -355,13 +368,25 @@ mod tests {
     fn a_workflow_joins_branches_by_its_policy() {
         let nodes = |policy| {
             let branches = [step("a", ""), step("b", ""), step("c", "")];
-            [group("parallel", "p", &format!("joinPolicy: {policy}"), &branches), step("d", "{{previous.output}}|{{b.output}}")]
+            [
+                group("parallel", "p", &format!("joinPolicy: {policy}"), &branches),
+                step("d", "{{previous.output}}|{{b.output}}"),
+            ]
         };
-        let all = [("c=3 a=1 b=2", "d(1\n\n2\n\n3|2)"), ("a=1 b!", "b failed: no"), ("a=1 b! resume", "b() c()")];
+        let all =
+            [("c=3 a=1 b=2", "d(1\n\n2\n\n3|2)"), ("a=1 b!", "b failed: no"), ("a=1 b! resume", "b() c()")];
         assert_plays(&nodes("all"), &all);
         assert_plays(&nodes("all"), &[("b! c=3 resume", "a() b()")]);
-        assert_plays(&nodes("allSettled"), &[("b! a=1 resume", "c()"), ("b! a=1 c=3 d! resume", "d(1\n\n3|)")]);
-        let any = [("a!", "b() c()"), ("a! c=3 b=2", "d(3|)"), ("c! b! a!", "a failed: no"), ("c! b! a! resume", "a() b() c()")];
+        assert_plays(
+            &nodes("allSettled"),
+            &[("b! a=1 resume", "c()"), ("b! a=1 c=3 d! resume", "d(1\n\n3|)")],
+        );
+        let any = [
+            ("a!", "b() c()"),
+            ("a! c=3 b=2", "d(3|)"),
+            ("c! b! a!", "a failed: no"),
+            ("c! b! a! resume", "a() b() c()"),
+        ];
         assert_plays(&nodes("any"), &any);
     }
 

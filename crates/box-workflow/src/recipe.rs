@@ -81,9 +81,14 @@ impl Recipe {
         let mut reader = Reader { file: &file, ids: BTreeSet::new(), steps: 0, ignored: Vec::new() };
         let top = reader.table(&document, &["$schema", "name", "description", "inputs", "steps"])?;
         let input = |field: &Field| {
-            let hint = if matches!(field.value.shape, Shape::Null) { "" } else { reader.text(&field.value)? };
+            let hint =
+                if matches!(field.value.shape, Shape::Null) { "" } else { reader.text(&field.value)? };
             if field.key.contains('.') {
-                return Err(file.error(field.at, "an input's name cannot have a dot in it", "use `_` or `-`"));
+                return Err(file.error(
+                    field.at,
+                    "an input's name cannot have a dot in it",
+                    "use `_` or `-`",
+                ));
             }
             Ok(Input { name: field.key.clone(), hint: hint.into() })
         };
@@ -91,7 +96,8 @@ impl Recipe {
         top.get("name").map(|name| reader.text(name)).transpose()?;
         let description = top.get("description").map_or(Ok(""), |text| reader.text(text))?.trim().into();
         let root = Node { id: String::new(), kind: Kind::Sequence(reader.nodes(&top, "steps", 1)?, None) };
-        let notice = |field: &&Field| format!("{}: `{}` has no meaning here", file.place(field.at), field.key);
+        let notice =
+            |field: &&Field| format!("{}: `{}` has no meaning here", file.place(field.at), field.key);
         let notices = reader.ignored.iter().map(notice).collect();
         let recipe = Self { file, description, inputs, notices, root };
         crate::references::check(&recipe).map(|()| recipe)
@@ -133,7 +139,9 @@ impl<'a> Table<'a> {
     fn new(file: &'a SourceFile, value: &'a Value) -> Result<Self, LoadError> {
         match &value.shape {
             Shape::Map(fields) => Ok(Self { file, at: value.at, fields }),
-            _ => Err(file.error(value.at, "expected keys and values", "see docs/workflows.md for the format")),
+            _ => {
+                Err(file.error(value.at, "expected keys and values", "see docs/workflows.md for the format"))
+            }
         }
     }
 
@@ -184,14 +192,22 @@ impl<'a> Reader<'a> {
         if (1..=MAX_NAME).contains(&name.len()) && name.chars().all(is_name_character) {
             return Ok(());
         }
-        Err(self.file.error(at, "it is not a valid name", format!("use 1 to {MAX_NAME} letters, digits, `_` and `-`")))
+        Err(self.file.error(
+            at,
+            "it is not a valid name",
+            format!("use 1 to {MAX_NAME} letters, digits, `_` and `-`"),
+        ))
     }
 
     /// A map whose keys are names that the recipe declares.
     fn entries(&self, value: Option<&'a Value>) -> Result<&'a [Field], LoadError> {
         let fields = value.map_or(Ok(&[][..]), |value| Table::new(self.file, value).map(|own| own.fields))?;
         if let Some(excess) = fields.get(MAX_ENTRIES) {
-            return Err(self.file.error(excess.at, format!("there are more than {MAX_ENTRIES}"), "use fewer"));
+            return Err(self.file.error(
+                excess.at,
+                format!("there are more than {MAX_ENTRIES}"),
+                "use fewer",
+            ));
         }
         fields.iter().try_for_each(|field| self.check_name(&field.key, field.at)).map(|()| fields)
     }
@@ -200,15 +216,25 @@ impl<'a> Reader<'a> {
         let text = self.text(value)?;
         options.iter().find(|(word, _)| *word == text).map(|(_, meaning)| *meaning).ok_or_else(|| {
             let words: Vec<_> = options.iter().map(|(word, _)| *word).collect();
-            self.file.error(value.at, format!("unsupported {what} `{text}`"), format!("use one of: {}", words.join(", ")))
+            self.file.error(
+                value.at,
+                format!("unsupported {what} `{text}`"),
+                format!("use one of: {}", words.join(", ")),
+            )
         })
     }
 
     fn nodes(&mut self, table: &Table<'a>, key: &str, depth: usize) -> Result<Vec<Node>, LoadError> {
         let list = table.need(key)?;
         match &list.shape {
-            Shape::List(items) if !items.is_empty() => items.iter().map(|item| self.node(item, depth)).collect(),
-            _ => Err(self.file.error(list.at, format!("`{key}` is not a list of nodes"), "give it at least one")),
+            Shape::List(items) if !items.is_empty() => {
+                items.iter().map(|item| self.node(item, depth)).collect()
+            }
+            _ => Err(self.file.error(
+                list.at,
+                format!("`{key}` is not a list of nodes"),
+                "give it at least one",
+            )),
         }
     }
 
@@ -221,7 +247,11 @@ impl<'a> Reader<'a> {
             ("parallel", (&["branches", "joinPolicy"], Self::parallel)),
         ];
         if depth > MAX_DEPTH {
-            return Err(self.file.error(value.at, format!("nodes are nested more than {MAX_DEPTH} deep"), "flatten them"));
+            return Err(self.file.error(
+                value.at,
+                format!("nodes are nested more than {MAX_DEPTH} deep"),
+                "flatten them",
+            ));
         }
         let (keys, read) = self.choice(Table::new(self.file, value)?.need("type")?, "node type", &types)?;
         let table = self.table(value, &[&["type", "id", "description"], keys].concat())?;
@@ -229,9 +259,17 @@ impl<'a> Reader<'a> {
         let id = self.text(written)?;
         self.check_name(id, written.at)?;
         if id == "previous" || id.split('.').next() == Some("artifacts") {
-            return Err(self.file.error(written.at, format!("templates use `{id}` themselves"), "choose another id"));
+            return Err(self.file.error(
+                written.at,
+                format!("templates use `{id}` themselves"),
+                "choose another id",
+            ));
         } else if !self.ids.insert(id) {
-            return Err(self.file.error(written.at, format!("duplicate id `{id}`"), "give each node its own"));
+            return Err(self.file.error(
+                written.at,
+                format!("duplicate id `{id}`"),
+                "give each node its own",
+            ));
         }
         Ok(Node { id: id.into(), kind: read(self, &table, depth + 1)? })
     }
@@ -239,7 +277,11 @@ impl<'a> Reader<'a> {
     fn step(&mut self, table: &Table<'a>, _depth: usize) -> Result<Kind, LoadError> {
         self.steps += 1;
         if self.steps > MAX_STEPS {
-            return Err(self.file.error(table.at, format!("there are more than {MAX_STEPS} steps"), "split the recipe"));
+            return Err(self.file.error(
+                table.at,
+                format!("there are more than {MAX_STEPS} steps"),
+                "split the recipe",
+            ));
         }
         let (agent, artifacts) = (table.need("agent")?, self.entries(table.get("artifacts"))?);
         let artifact = |field: &'a Field| Ok((field.key.clone(), self.template(&field.value)?));
@@ -259,7 +301,11 @@ impl<'a> Reader<'a> {
         let written = table.need("maxIterations")?;
         let rounds = self.text(written)?.parse().ok().filter(|rounds| (1..=MAX_ITERATIONS).contains(rounds));
         let rounds = rounds.ok_or_else(|| {
-            self.file.error(written.at, "`maxIterations` is out of range", format!("use 1 to {MAX_ITERATIONS}"))
+            self.file.error(
+                written.at,
+                "`maxIterations` is out of range",
+                format!("use 1 to {MAX_ITERATIONS}"),
+            )
         })?;
         let until = table.get("stopCondition").map(|own| self.stop_condition(own)).transpose()?;
         let options = [("abort", AtLimit::Abort), ("continue", AtLimit::Continue), ("pause", AtLimit::Pause)];
@@ -274,14 +320,20 @@ impl<'a> Reader<'a> {
     fn stop_condition(&mut self, value: &'a Value) -> Result<String, LoadError> {
         let written = self.table(value, &["containsText"])?.need("containsText")?;
         match self.text(written)? {
-            "" => Err(self.file.error(written.at, "every output contains the empty text", "name a word to look for")),
+            "" => Err(self.file.error(
+                written.at,
+                "every output contains the empty text",
+                "name a word to look for",
+            )),
             text => Ok(text.into()),
         }
     }
 
     fn parallel(&mut self, table: &Table<'a>, depth: usize) -> Result<Kind, LoadError> {
         let options = [("all", Join::All), ("allSettled", Join::AllSettled), ("any", Join::Any)];
-        let join = table.get("joinPolicy").map_or(Ok(Join::All), |word| self.choice(word, "`joinPolicy`", &options))?;
+        let join = table
+            .get("joinPolicy")
+            .map_or(Ok(Join::All), |word| self.choice(word, "`joinPolicy`", &options))?;
         Ok(Kind::Parallel(self.nodes(table, "branches", depth)?, join))
     }
 }
@@ -327,23 +379,36 @@ pub(crate) mod tests {
             ("  artifacts: {{x}}", "7:15: a key must be text"),
             ("- {type: sequence, id: s, steps: []}", "7:34: `steps` is not a list of nodes"),
             ("- {type: repeat, id: r, maxIterations: 1001}", "7:40: `maxIterations` is out of range"),
-            ("- {type: repeat, id: r, maxIterations: 1, stopCondition: {fileCheck: x}}", "7:59: unsupported key"),
+            (
+                "- {type: repeat, id: r, maxIterations: 1, stopCondition: {fileCheck: x}}",
+                "7:59: unsupported key",
+            ),
             ("- {type: parallel, id: p, joinPolicy: race}", "7:39: unsupported `joinPolicy` `race`"),
             ("---\nsteps: []", "8:1: the file has a second document"),
         ] {
             for ending in ["\n", "\r\n"] {
-                assert_refused(parse("r.yml", &format!("{first}{rest}").replace('\n', ending)), &format!("r.yml:{error}"));
+                assert_refused(
+                    parse("r.yml", &format!("{first}{rest}").replace('\n', ending)),
+                    &format!("r.yml:{error}"),
+                );
             }
         }
-        assert_refused(parse("r.json", "{\"steps\": [\n {\"type\": \"é\"}]}"), "r.json:2:11: unsupported node");
+        assert_refused(
+            parse("r.json", "{\"steps\": [\n {\"type\": \"é\"}]}"),
+            "r.json:2:11: unsupported node",
+        );
         assert_refused(parse("r.json", "{\"steps\": [\n {} {}]}"), "r.json:2:4: it is not JSON");
-        ["r.json", "r.yaml"].into_iter().for_each(|name| assert_refused(parse(name, "\n"), "the recipe is empty"));
+        ["r.json", "r.yaml"]
+            .into_iter()
+            .for_each(|name| assert_refused(parse(name, "\n"), "the recipe is empty"));
     }
 
     #[test]
     fn a_workflow_has_at_most_fifty_steps_nested_eight_deep() {
         let steps = |count| (0..count).map(|n| step(&format!("s{n}"), "")).collect::<Vec<_>>();
-        let nested = |depth| (1..depth).fold(steps(1), |inner, n| vec![group("sequence", &format!("g{n}"), "", &inner)]);
+        let nested = |depth| {
+            (1..depth).fold(steps(1), |inner, n| vec![group("sequence", &format!("g{n}"), "", &inner)])
+        };
         assert_eq!([steps(50), nested(8)].map(|nodes| recipe(&nodes).unwrap().steps().count()), [50, 1]);
         assert_refused(recipe(&steps(51)), "more than 50 steps");
         assert_refused(recipe(&nested(9)), "more than 8 deep");

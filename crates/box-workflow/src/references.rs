@@ -59,9 +59,11 @@ fn resolve(recipe: &Recipe, template: &Template, scope: &Scope) -> Result<(), Lo
             (format!("{id}.output"), "is of a node that has not finished by then", "move this step after it")
         }
         Name::Output(id) => (format!("{id}.output"), "names no node", "use the `id` of an earlier one"),
-        Name::Artifact(name) => {
-            (format!("artifacts.{name}"), "is declared by no step before it", "add it to that step's `artifacts`")
-        }
+        Name::Artifact(name) => (
+            format!("artifacts.{name}"),
+            "is declared by no step before it",
+            "add it to that step's `artifacts`",
+        ),
     };
     // A prompt can be long, so the place is the name's own where that is spelled plainly.
     let written = format!("{{{{{written}}}}}");

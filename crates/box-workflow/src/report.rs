@@ -65,8 +65,10 @@ impl Standing {
     }
 
     fn line(&self, subject: &str) -> String {
-        let (state, reason) = (format!("{:?}", self.state).to_lowercase(), self.reason.as_deref().unwrap_or_default());
-        printable(format!("{state:<11}  {subject}  {}", reason.lines().next().unwrap_or_default()).trim_end()).into()
+        let (state, reason) =
+            (format!("{:?}", self.state).to_lowercase(), self.reason.as_deref().unwrap_or_default());
+        printable(format!("{state:<11}  {subject}  {}", reason.lines().next().unwrap_or_default()).trim_end())
+            .into()
     }
 }
 
@@ -76,8 +78,14 @@ impl Report {
         // Before and after, since it may end or be resumed while it is read.
         let (was_running, (start, entries)) = (run.is_running(), run.read()?);
         let log = Some(run.log()).filter(|log| log.exists());
-        let mut report =
-            Self { id: run.id.clone(), name: start.name, standing: Standing::RUNNING, steps: Vec::new(), log, detailed };
+        let mut report = Self {
+            id: run.id.clone(),
+            name: start.name,
+            standing: Standing::RUNNING,
+            steps: Vec::new(),
+            log,
+            detailed,
+        };
         for entry in entries {
             report.note(entry?);
         }
@@ -89,10 +97,16 @@ impl Report {
 
     fn note(&mut self, entry: Entry) {
         match entry {
-            Entry::Began { step, run } => self.steps.push(StepReport { id: step, run: Some(run), standing: Standing::RUNNING }),
+            Entry::Began { step, run } => {
+                self.steps.push(StepReport { id: step, run: Some(run), standing: Standing::RUNNING })
+            }
             Entry::Ended { step, end } => {
                 let standing = Standing::new(end, self.detailed);
-                match self.steps.iter_mut().rfind(|own| own.id == step && own.standing.state == State::Running) {
+                match self
+                    .steps
+                    .iter_mut()
+                    .rfind(|own| own.id == step && own.standing.state == State::Running)
+                {
                     Some(begun) => begun.standing = standing,
                     None => self.steps.push(StepReport { id: step, run: None, standing }),
                 }
@@ -128,6 +142,9 @@ impl fmt::Display for Report {
         if let Some(log) = &self.log {
             write!(f, "\nIts progress is in {}", printable(&log.to_string_lossy()))?;
         }
-        self.standing.output.iter().try_for_each(|output| write!(f, "\n\n{}", box_core::text::printable_lines(output)))
+        self.standing
+            .output
+            .iter()
+            .try_for_each(|output| write!(f, "\n\n{}", box_core::text::printable_lines(output)))
     }
 }

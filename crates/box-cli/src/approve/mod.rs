@@ -1,12 +1,15 @@
 //! Answering a box's questions: `box approve`, and what a run's terminal and `box watch` share.
 
+mod interlude;
 mod prompt;
+mod screen;
 mod watch;
 
 use std::time::{Duration, Instant};
 
 use box_core::approvals::{Answer, Question, Shelves};
 
+pub use self::interlude::Interlude;
 pub use self::prompt::{Prompt, paint};
 use crate::arguments::ApproveOptions;
 use crate::box_dir::BoxDir;

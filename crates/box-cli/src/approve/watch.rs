@@ -1,44 +1,20 @@
 //! `box watch`: the latest decisions, and each question as it comes.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::SignalFd;
-use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
 
-use super::{Asking, TICK_MS, paint};
+use super::screen::Screen;
+use super::{Asking, TICK_MS};
 use crate::box_dir::BoxDir;
 use crate::client::window_size;
 use crate::error::{During, Error};
 use crate::invocation::Invocation;
 use crate::log::Follower;
-
-/// The terminal in raw mode and on its second screen, until this is dropped.
-struct Screen(Termios);
-
-impl Screen {
-    fn take() -> io::Result<Self> {
-        let saved = tcgetattr(io::stdin())?;
-        let mut raw = saved.clone();
-        cfmakeraw(&mut raw);
-        tcsetattr(io::stdin(), SetArg::TCSANOW, &raw)?;
-        show("\x1b[?1049h").map(|()| Self(saved))
-    }
-}
-
-impl Drop for Screen {
-    fn drop(&mut self) {
-        let _ = show("\x1b[?1049l");
-        let _ = tcsetattr(io::stdin(), SetArg::TCSADRAIN, &self.0);
-    }
-}
-
-fn show(text: &str) -> io::Result<()> {
-    io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush())
-}
 
 impl Invocation {
     pub fn watch(&self) -> Result<u8, Error> {
@@ -51,16 +27,15 @@ impl Invocation {
         let ending: SigSet = [Signal::SIGTERM, Signal::SIGHUP, Signal::SIGINT].into_iter().collect();
         let signals =
             ending.thread_block().and_then(|()| SignalFd::new(&ending)).during("cannot watch for signals")?;
-        let _screen = Screen::take().during("cannot set up the terminal")?;
-        watch(&box_dir, &signals).map(|()| 0)
+        let mut screen = Screen::take().during("cannot set up the terminal")?;
+        watch(&box_dir, &signals, &mut screen).map(|()| 0)
     }
 }
 
-fn watch(box_dir: &BoxDir, signals: &SignalFd) -> Result<(), Error> {
+fn watch(box_dir: &BoxDir, signals: &SignalFd, screen: &mut Screen) -> Result<(), Error> {
     let (mut asking, mut follower) =
         (Asking::new(box_dir.clone(), None), Follower::latest(box_dir.records())?);
-    let (mut decisions, mut denials, mut painted, keyboard) =
-        (Vec::new(), Vec::new(), String::new(), io::stdin());
+    let (mut decisions, mut denials, keyboard) = (Vec::new(), Vec::new(), io::stdin());
     loop {
         let (mut keys, mut sources) =
             ([0; 4096], [keyboard.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
@@ -90,10 +65,6 @@ fn watch(box_dir: &BoxDir, signals: &SignalFd) -> Result<(), Error> {
             || [&heading, &decisions[..], &between, &denials].concat(),
             |prompt| prompt.lines(size),
         );
-        let screen = paint(&lines, size);
-        if screen != painted {
-            show(&screen).during("cannot draw")?;
-            painted = screen;
-        }
+        screen.draw(&lines, size).during("cannot draw")?;
     }
 }

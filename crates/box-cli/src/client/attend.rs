@@ -91,7 +91,7 @@ impl Attendant<'_> {
                 return Ok(Ending::Disconnected);
             };
             match event {
-                Event::Accepted | Event::Answer(_) => {}
+                Event::Accepted | Event::Recorded(_) | Event::Answer(_) => {}
                 Event::Asked(run) if self.asking.is_none() => {
                     self.asking = self.box_dir.map(|own| Asking::new(own.clone(), Some(run)))
                 }

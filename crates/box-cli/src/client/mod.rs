@@ -15,7 +15,7 @@ use box_sandbox::process::Inheritance;
 use serde::de::DeserializeOwned;
 
 use self::attend::{Ending, attend};
-pub use self::terminal::window_size;
+pub use self::terminal::{is_attended, window_size};
 use crate::box_dir::{BoxDir, RunDir};
 use crate::error::{During, Error};
 use crate::protocol::{Errand, Event, Job, Opening, Start, VERSION};
@@ -26,7 +26,19 @@ const HANDOVER: Duration = Duration::from_secs(10);
 
 pub fn run(box_dir: &BoxDir, opening: Opening, start: Start) -> Result<u8, Error> {
     let errand = Errand::Run(opening.into(), start.clone().into());
-    let gone = || Error::SupervisorGone(box_dir.supervisor_log());
+    let channel = engage(box_dir, |channel| send_with_streams(channel, &errand), drop)?;
+    match attend(&channel, &start, Some(box_dir))? {
+        Ending::Exited(status) => Ok(status),
+        Ending::NotATable | Ending::Disconnected => Err(Error::SupervisorGone(box_dir.supervisor_log())),
+    }
+}
+
+/// Has the box's supervisor accept the errand that `send` sends, and starts one if need be.
+pub fn engage(
+    box_dir: &BoxDir,
+    send: impl Fn(&Channel) -> io::Result<()>,
+    mut on_notice: impl FnMut(String),
+) -> Result<Channel, Error> {
     let deadline = Instant::now() + HANDOVER;
     while Instant::now() < deadline {
         let Some((channel, ours)) = reach_supervisor(box_dir)? else {
@@ -34,22 +46,20 @@ pub fn run(box_dir: &BoxDir, opening: Opening, start: Start) -> Result<u8, Error
             continue;
         };
         // A supervisor that refuses us, or is leaving, may close before all of this is sent.
-        let _ = channel.send(&VERSION, &[]).and_then(|()| send_with_streams(&channel, &errand));
-        match channel.receive() {
-            Ok(Some((Event::Accepted, _))) => {
-                return match attend(&channel, &start, Some(box_dir))? {
-                    Ending::Exited(status) => Ok(status),
-                    Ending::NotATable | Ending::Disconnected => Err(gone()),
-                };
+        let _ = channel.send(&VERSION, &[]).and_then(|()| send(&channel));
+        while let Ok(Some((event, _))) = channel.receive() {
+            match event {
+                Event::Accepted => return Ok(channel),
+                Event::Notice(text) => on_notice(text),
+                Event::Failed { message, status } => return Err(Error::Relayed { message, status }),
+                _ => break,
             }
-            Ok(Some((Event::Failed { message, status }, _))) => {
-                return Err(Error::Relayed { message, status });
-            }
-            _ if ours => break,
-            _ => {}
+        }
+        if ours {
+            break;
         }
     }
-    Err(gone())
+    Err(Error::SupervisorGone(box_dir.supervisor_log()))
 }
 
 pub enum Consulted<T> {

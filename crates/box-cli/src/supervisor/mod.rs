@@ -172,6 +172,12 @@ impl Supervisor {
             (Errand::Run(opening, start), streams) => {
                 self.run(starting.transpose()?, *opening, &start, streams, client, leftovers)
             }
+            (Errand::Hold(opening), _) => {
+                drop(starting);
+                self.join(*opening, |notice| drop(client.send(&Event::Notice(notice), &[])))?;
+                client.send(&Event::Accepted, &[]).during("the client has gone")?;
+                answer(client.receive::<()>().is_ok())
+            }
             (Errand::Status, _) => {
                 answer(self.loaded.lock().as_ref().map(Loaded::status).unwrap_or_default())
             }

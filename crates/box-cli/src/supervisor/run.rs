@@ -74,6 +74,10 @@ impl Run<'_> {
                     .collect()
             }
             Job::Command(command) => command.clone(),
+            Job::Step(command) => {
+                let _ = client.send(&Event::Recorded(self.records.run().into()), &[]);
+                command.clone()
+            }
             Job::Schema(directory) => return self.write_schemas(directory, start, &streams, client),
             Job::Server(_) | Job::AdHocServer | Job::Alias { .. } | Job::Why(_) | Job::Open(_) => {
                 let task = tables::task_for(self.config, &start.job)?.ok_or(Error::NoCommand)?;

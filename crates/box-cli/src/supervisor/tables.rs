@@ -46,7 +46,7 @@ pub(super) fn task_for<'a>(config: &'a Config, job: &Job) -> Result<Option<Task<
             return Ok(Some(server(config, (table.0, &table.1.process))));
         }
         Job::Alias { program, args, cwd } => (program, args, cwd),
-        Job::Agent(_) | Job::Command(_) | Job::Schema(_) | Job::Why(_) | Job::Open(_) => {
+        Job::Agent(_) | Job::Command(_) | Job::Step(_) | Job::Schema(_) | Job::Why(_) | Job::Open(_) => {
             return Err(Error::Inside);
         }
     };

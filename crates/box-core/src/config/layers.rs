@@ -10,7 +10,7 @@ use crate::paths::{Traced, credential_stores, resolve_existing, within};
 use crate::{LoadError, SourceFile};
 
 /// What a layer may set.
-const SHARED: [&str; 18] = [
+const SHARED: [&str; 19] = [
     "agent.env",
     "agent.env_pass",
     "agent.filesystem",
@@ -29,6 +29,7 @@ const SHARED: [&str; 18] = [
     "presets",
     "telemetry",
     "undo.max_size",
+    "workflow",
 ];
 /// What is read of a file that is not trusted. Of the grants and the mode, only what narrows the defaults is used.
 const TIGHTENING: [&str; 12] = [
@@ -181,6 +182,7 @@ impl Config {
             let beside = Loader { base: file.path.parent().unwrap_or(&home), ..loader };
             self.approvals = beside.approvals(&document.approvals, self.approvals.clone())?;
             self.telemetry.extend(beside.sinks(&document.telemetry, &self.box_dir)?);
+            self.step_agents.extend(beside.step_agents(&document.workflow)?);
             self.presets.extend(loader.presets(&document.presets)?);
             self.limits = self.limits.and(loader.limits(&document.limits)?);
             // Whoever demands namespaces has them.

@@ -16,6 +16,7 @@ mod secret;
 mod server;
 mod sources;
 mod telemetry;
+mod workflow;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::ffi::OsStrExt;
@@ -37,6 +38,7 @@ pub use self::secret::{CommandError, Source, Untrusted};
 pub use self::server::{AdHoc, Remote, Server, parse_duration, script_of};
 pub use self::sources::Sources;
 pub use self::telemetry::{Sink, Target};
+pub use self::workflow::StepAgent;
 use crate::harness::Harness;
 use crate::host::{HostPattern, TELEMETRY_HOST};
 use crate::network::{Mode, Network, Published};
@@ -69,6 +71,8 @@ pub struct Overrides {
     pub program: Option<String>,
     /// A server with no table, which gets the grants and hosts in place of the agent.
     pub server: Option<AdHoc>,
+    /// For a workflow's step: no sandbox of the run may change a file of the host's.
+    pub read_only: bool,
 }
 
 #[derive(Debug)]
@@ -101,6 +105,8 @@ pub struct Config {
     pub telemetry: Vec<Sink>,
     pub presets: BTreeSet<String>,
     pub harnesses: Vec<Harness>,
+    pub step_agents: BTreeMap<String, StepAgent>,
+    pub(crate) read_only: bool,
     pub(crate) dev: Option<presets::Dev>,
     /// Whether a host that no rule covers is asked about, where `[approvals]` does not say.
     asks_about_hosts: bool,
@@ -328,6 +334,8 @@ impl Config {
                 approvals: Approvals::default(),
                 presets: loader.presets(&document.presets)?.into_iter().collect(),
                 harnesses: Vec::new(),
+                step_agents: workflow::built_in(),
+                read_only: overrides.read_only,
                 dev: None,
                 asks_about_hosts: false,
                 undo_size: DEFAULT_UNDO_SIZE,
@@ -354,6 +362,7 @@ impl Config {
                 document.network.mode.as_ref(),
             );
             let (denials, ceiling) = config.lay(&sources.layers, caller)?;
+            config.step_agents.extend(loader.step_agents(&document.workflow)?);
             config.undo_size = loader.size(&document.undo.max_size, config.undo_size, 0)?;
             if (sources.config.is_none() || sources.untrusted) && overrides.server.is_none() {
                 config.presets.extend(presets::implied(overrides.program.as_deref()));

@@ -138,18 +138,11 @@ impl Loader<'_> {
         if let Some(contain) = raw.network.contain_egress.as_ref().filter(|on| !on.get_ref()) {
             return Err(self.unimplemented(contain, "`contain_egress = false`"));
         }
-        for text in raw.command.iter().chain(raw.env.values()) {
-            self.require(text, !text.get_ref().contains('\0'), "it holds a NUL", "remove it")?;
-        }
+        raw.env.values().try_for_each(|text| self.refuse_nul(text))?;
         for name in raw.env.keys().chain(&raw.env_pass) {
             self.variable(name)?;
         }
-        let program = raw.command.iter().take(1).map(|word| Ok(word.get_ref().clone()));
-        let words = program.chain(raw.command.iter().skip(1).map(|word| self.expand_telemetry(word)));
-        let mut command = words.collect::<Result<Vec<_>, _>>()?;
-        if let Some(program) = command.first_mut().filter(|program| program.contains('/')) {
-            *program = self.path(program).to_string_lossy().into_owned();
-        }
+        let command = self.command(&raw.command)?;
         let patterns = |list: &[raw::Text]| -> Result<Vec<_>, LoadError> {
             list.iter().map(|text| self.pattern(text, &[self.base])).collect()
         };
@@ -165,6 +158,21 @@ impl Loader<'_> {
             hosts: self.hosts(&raw.network.allow)?,
             ..Process::default()
         })
+    }
+
+    fn refuse_nul(&self, text: &raw::Text) -> Result<(), LoadError> {
+        self.require(text, !text.get_ref().contains('\0'), "it holds a NUL", "remove it")
+    }
+
+    pub(super) fn command(&self, written: &[raw::Text]) -> Result<Vec<String>, LoadError> {
+        written.iter().try_for_each(|word| self.refuse_nul(word))?;
+        let program = written.iter().take(1).map(|word| Ok(word.get_ref().clone()));
+        let words = program.chain(written.iter().skip(1).map(|word| self.expand_telemetry(word)));
+        let mut command = words.collect::<Result<Vec<_>, _>>()?;
+        if let Some(program) = command.first_mut().filter(|program| program.contains('/')) {
+            *program = self.path(program).to_string_lossy().into_owned();
+        }
+        Ok(command)
     }
 
     fn grants(&self, lists: &raw::Filesystem, state: &[PathBuf]) -> Result<Vec<Grant>, LoadError> {

@@ -53,6 +53,20 @@ pub(super) struct Document {
     pub containment: Containment,
     pub limits: Limits,
     pub telemetry: Table<Telemetry>,
+    pub workflow: Workflow,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Workflow {
+    pub agents: Table<StepAgent>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct StepAgent {
+    pub command: Vec<Text>,
+    pub read_only: bool,
 }
 
 #[derive(Deserialize)]

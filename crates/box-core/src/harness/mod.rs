@@ -33,6 +33,8 @@ pub struct Harness {
     pub notice: Option<String>,
     /// Arguments of its program that are replaced.
     pub words: BTreeMap<String, String>,
+    /// The arguments with which it takes a prompt on stdin, asks nothing, and prints its answer.
+    pub(crate) headless: Vec<String>,
     pub(crate) hosts: Vec<String>,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) env_pass: Vec<String>,

@@ -114,7 +114,7 @@ fn clipped<S: Serializer>(fields: &&Fields, serializer: S) -> Result<S::Ok, S::E
 }
 
 /// They sort by their start.
-pub(crate) fn new_run_id() -> String {
+pub fn new_run_id() -> String {
     format!("{}-{}", Timestamp::now().strftime("%Y%m%d-%H%M%S%3f"), random_hex(3))
 }
 
@@ -151,7 +151,7 @@ impl Records {
     /// Records the grants that the command line has added, if it has added any.
     pub fn flags(
         &self,
-        Overrides { read, write, allow_hosts, presets, program, .. }: &Overrides,
+        Overrides { read, write, allow_hosts, presets, program, read_only, .. }: &Overrides,
         cwd: &Path,
     ) -> Result<(), RecordError> {
         let program = program.as_ref().filter(|own| crate::harness::Harness::implied_by(own).is_some());
@@ -160,6 +160,7 @@ impl Records {
             && allow_hosts.is_empty()
             && presets.is_empty()
             && program.is_none()
+            && !read_only
         {
             return Ok(());
         }
@@ -167,7 +168,7 @@ impl Records {
             let whole = |path: &PathBuf| if path.starts_with("~") { path.clone() } else { cwd.join(path) };
             paths.iter().map(|path| whole(path).to_string_lossy().into_owned()).collect()
         };
-        let flags = serde_json::json!({ "read": whole(read), "write": whole(write), "allow_hosts": allow_hosts, "presets": presets, "program": program });
+        let flags = serde_json::json!({ "read": whole(read), "write": whole(write), "allow_hosts": allow_hosts, "presets": presets, "program": program, "read_only": read_only });
         self.with(|open| open.writer.add("flags", flags))
     }
 
