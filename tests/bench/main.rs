@@ -13,6 +13,7 @@ mod startup;
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../e2e/support/mod.rs"]
 mod support;
+mod workflow;
 
 use std::time::{Duration, Instant};
 
@@ -21,8 +22,9 @@ fn main() {
         return load::main();
     }
     let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
-    let parts: [(&str, fn()); 15] = [
+    let parts: [(&str, fn()); 16] = [
         ("startup", startup::time),
+        ("workflow", workflow::time),
         ("idle-memory", startup::memory),
         ("mediation-idle", || mediation::time(0)),
         ("mediation-busy", || mediation::time(std::thread::available_parallelism().unwrap().get())),

@@ -27,3 +27,4 @@ mod support;
 mod telemetry;
 mod tools;
 mod undo;
+mod workflows;

@@ -29,7 +29,7 @@ fn guarded() -> String {
 }
 
 /// Writing in `guarded` is a question.
-fn with_guard(config: &str, policy: &str) -> Project {
+pub fn with_guard(config: &str, policy: &str) -> Project {
     let project = Project::new(config, &(guarded() + policy));
     project.directory("guarded/deep");
     project

@@ -1,6 +1,6 @@
 //! What works with no file: ordinary work under `dev`, real agents under their presets, and `box init`.
 
-mod agents;
+pub mod agents;
 mod init;
 mod login;
 mod secrets;
@@ -15,7 +15,7 @@ pub const CHROMIUM: &str = "chromium --headless --disable-gpu --disable-quic --n
                             --disable-background-networking --disable-component-update --disable-sync";
 
 /// A project for which every public host is this mock, by way of a proxy.
-fn facing(answer: impl Fn(&Seen) -> Reply + Send + Sync + 'static) -> (Project, Mock, RawServer) {
+pub fn facing(answer: impl Fn(&Seen) -> Reply + Send + Sync + 'static) -> (Project, Mock, RawServer) {
     let mock = Mock::new(answer);
     let proxy = RawServer::proxy(mock.port, "");
     (
