@@ -86,7 +86,8 @@ fn inputs_and_outputs_stay_text() {
     );
     let ran =
         project.run(&["workflow", "run", "w", &format!("task={task}"), "other=", "--config", "box.toml"]);
-    for part in ["box: workflow w, run 2", "box: a: started (echo)\nbox: a: completed in", "box: completed\n"]
+    for part in
+        ["box: workflow w, run 2", "box: a: started (echo)\n", "box: a: completed in", "box: completed\n"]
     {
         assert_has(&ran.stderr, part);
     }

@@ -9,8 +9,8 @@ use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 
 /// Well past what a valid recipe needs. It bounds the recursion.
 const MAX_DEPTH: usize = 64;
-/// How much a file's aliases may stand for together.
-const MAX_ALIASED: usize = 1 << 20;
+/// How much a file's anchors and aliases may stand for together. Each is a copy.
+const MAX_COPIED: usize = 1 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Value {
@@ -86,7 +86,7 @@ struct Yaml<'a> {
     /// The parser counts characters.
     offsets: Vec<usize>,
     anchors: BTreeMap<usize, Value>,
-    aliased: usize,
+    copied: usize,
 }
 
 impl<'a> Yaml<'a> {
@@ -96,7 +96,7 @@ impl<'a> Yaml<'a> {
             parser: Parser::new_from_str(&file.text),
             offsets: file.text.char_indices().map(|(offset, _)| offset).collect(),
             anchors: BTreeMap::new(),
-            aliased: 0,
+            copied: 0,
         };
         let root = yaml.value(0)?;
         match root.as_ref().map(|_| yaml.value(0)).transpose()?.flatten() {
@@ -141,6 +141,7 @@ impl<'a> Yaml<'a> {
         };
         let value = Value { at, shape };
         if anchor != 0 {
+            self.count_copy(&value, at, depth)?;
             self.anchors.insert(anchor, value.clone());
         }
         Ok(Some(value))
@@ -166,21 +167,20 @@ impl<'a> Yaml<'a> {
     }
 
     fn alias(&mut self, anchor: usize, at: usize, depth: usize) -> Result<Shape, LoadError> {
-        let Some(target) = self.anchors.get(&anchor) else {
+        let Some(target) = self.anchors.get(&anchor).cloned() else {
             return Err(self.file.error(at, "this alias is inside its own anchor", "write the value out"));
         };
-        let (size, height) = target.measure();
-        self.aliased += size;
-        if self.aliased > MAX_ALIASED {
-            return Err(self.file.error(
-                at,
-                "its aliases stand for more than the limit of 1 MiB",
-                "use fewer",
-            ));
-        } else if depth + height > MAX_DEPTH {
-            return Err(self.too_deep(at));
+        self.count_copy(&target, at, depth).map(|()| target.shape)
+    }
+
+    fn count_copy(&mut self, value: &Value, at: usize, depth: usize) -> Result<(), LoadError> {
+        let (size, height) = value.measure();
+        self.copied += size;
+        if self.copied > MAX_COPIED {
+            let cause = "its anchors and aliases stand for more than the limit of 1 MiB";
+            return Err(self.file.error(at, cause, "use fewer"));
         }
-        Ok(target.shape.clone())
+        if depth + height > MAX_DEPTH { Err(self.too_deep(at)) } else { Ok(()) }
     }
 
     fn too_deep(&self, at: usize) -> LoadError {

@@ -422,7 +422,9 @@ pub(crate) mod tests {
             let level = |n| format!("l{n}: &l{n} [{}]\n", format!("*l{},", n - 1).repeat(width));
             format!("l0: &l0 x\n{}", (1..99).map(level).collect::<String>())
         };
-        assert_refused(parse("r.yaml", &levels(9)), "its aliases stand for more than");
+        assert_refused(parse("r.yaml", &levels(9)), "aliases stand for more than");
+        let anchors = format!("{}{}{}", "&a [".repeat(60), "x,".repeat(9000), "]".repeat(60));
+        assert_refused(parse("r.yaml", &anchors), "aliases stand for more than");
         assert_refused(parse("r.yaml", &levels(1)), "nested more than 64 deep");
         assert_refused(parse("r.yaml", "steps: &s [*s]"), "inside its own anchor");
         assert_refused(parse("r.yaml", &"- ".repeat(100_000)), "nested more than 64 deep");

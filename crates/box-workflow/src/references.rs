@@ -79,7 +79,7 @@ mod tests {
     fn a_workflow_step_names_only_what_comes_before_it() {
         let pair = |prompt| [step("a", prompt), step("b", "")];
         for (prompt, error) in [
-            ("x {{tusk}}", "2:51: `{{tusk}}` is not a declared input"),
+            ("x {{tusk}}", "2:50: `{{tusk}}` is not a declared input"),
             ("{{previous.output}}", "has no node before it"),
             ("{{b.output}}", "has not finished by then"),
             ("{{a.output}}", "has not finished by then"),

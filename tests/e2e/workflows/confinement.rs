@@ -28,11 +28,12 @@ fn a_read_only_step_changes_nothing_by_any_grant_permit_tool_or_server() {
     let permit = r#"permit (principal, action == Box::Action::"fs:write", resource) when { context.input.path like "~/permitted/*" };"#;
     let project = Project::new(&format!("{AGENTS}{tables}"), permit);
     project
-        .outside("mkdir ~/permitted ~/flagged; for f in edited gone moved mode; do echo kept > $f; done")
+        .outside("git init -q; mkdir ~/permitted ~/flagged; for f in edited gone moved mode; do echo kept > $f; done")
         .succeeds();
     let script = format!(
         "cat edited; echo scratch > $HOME/own && cat $HOME/own
          echo x >> edited; rm -f gone; mv moved away; chmod +x mode; mkdir new; ln -s edited link
+         ln mode $HOME/hard && echo x >> $HOME/hard; (echo x >> /proc/self/fd/3) 3< edited; git config a.b c
          echo x > {0}/permitted/a; echo x > {0}/flagged/a; tee by-tool < /dev/null; sleep 1 | box mcp wrap scribe; true",
         project.home.display()
     );
@@ -59,7 +60,7 @@ fn a_read_only_step_changes_nothing_by_any_grant_permit_tool_or_server() {
     workflow(&project, "run w --write ../flagged").succeeds();
     let after = look();
     for made in [
-        "edited 644 7",
+        "edited 644 9",
         "away",
         "mode 755",
         "new",
@@ -187,7 +188,7 @@ fn text_from_a_recipe_or_a_step_stays_text_on_a_terminal() {
 #[test]
 fn a_steps_question_is_put_on_the_terminal_while_other_branches_go_on() {
     let project = with_guard(AGENTS, "");
-    let asker = step("a", "touch guarded/allowed; touch guarded/refused; true");
+    let asker = step("a", "echo > guarded/allowed; echo > guarded/refused; true");
     save(&project, &[parallel("all", &[asker, step("b", "until [ -e go ]; do sleep 0.01; done")])]);
     let mut terminal = Terminal::new(&project);
     let settings = terminal.settings();
