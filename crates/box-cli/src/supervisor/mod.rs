@@ -52,6 +52,8 @@ struct Supervisor {
     /// `None` once the last has left.
     clients: Mutex<Option<usize>>,
     loaded: Mutex<Option<Loaded>>,
+    /// The sandbox that was begun for a client that only holds the box. The next run gets it.
+    spare: Mutex<Option<Starting>>,
     fixtures: Arc<Fixtures>,
     /// The ports of the host that its runs have published.
     published: Mutex<Vec<u16>>,
@@ -80,6 +82,7 @@ pub fn spawn(box_dir: BoxDir, run_dir: RunDir, listener: UnixListener) -> Result
             run_dir,
             clients: Mutex::new(Some(0)),
             loaded: Mutex::default(),
+            spare: Mutex::default(),
             fixtures: Arc::default(),
             published: Mutex::default(),
             runtime: OnceLock::new(),
@@ -170,10 +173,11 @@ impl Supervisor {
         }
         match receive(client)? {
             (Errand::Run(opening, start), streams) => {
-                self.run(starting.transpose()?, *opening, &start, streams, client, leftovers)
+                let starting = starting.transpose()?.or_else(|| self.spare.lock().take());
+                self.run(starting, *opening, &start, streams, client, leftovers)
             }
             (Errand::Hold(opening), _) => {
-                drop(starting);
+                starting.into_iter().flatten().for_each(|begun| *self.spare.lock() = Some(begun));
                 self.join(*opening, |notice| drop(client.send(&Event::Notice(notice), &[])))?;
                 client.send(&Event::Accepted, &[]).during("the client has gone")?;
                 answer(client.receive::<()>().is_ok())
