@@ -201,7 +201,8 @@ fn the_boxs_own_files_cannot_be_changed() {
     }
     assert_eq!([project.read("conf/box.toml"), project.read("conf/policy.dw")], [config, remembering]);
 
-    assert_eq!(sh("ls -A state/box").stdout, "");
+    let listed = sh("ls -A state/box");
+    assert_eq!((listed.status, &*listed.stdout), (Some(by_mode(0, 2)), ""), "{listed:#?}");
     for change in ["rm -r state/box", "mkdir state/box/private"] {
         assert_ne!(sh(change).status, Some(0));
     }

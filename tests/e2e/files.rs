@@ -203,7 +203,8 @@ fn a_rule_on_writing_alone_holds_against_a_rename() {
 fn the_denial_reaches_that_process_once_and_never_blocks_it() {
     let project = Project::new("", HIDE);
     project.write("hidden", "");
-    let ran = project.sh("python3 -c 'import os\nfor _ in 1, 2, 3:\n  try: open(\"hidden\")\n  except OSError: pass' 2>> errors; true");
+    let thrice = "python3 -c 'import os\nfor _ in 1, 2, 3:\n  try: open(\"hidden\")\n  except OSError: pass'";
+    let ran = project.sh(&format!("{thrice} {} errors; true", by_mode("2>", "2>>")));
     assert_eq!(ran.stderr, "");
     assert_eq!(
         project.read("errors"),
