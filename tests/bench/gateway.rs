@@ -8,12 +8,12 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Channel};
 use nix::sys::signal::Signal;
 
-use crate::memory;
 use crate::startup::HISTORY_RULES;
 use crate::support::mock::{Mock, NETWORK, RUNTIME};
 use crate::support::processes::supervisor_of;
 use crate::support::raw::free_port;
-use crate::support::{Project, Running, eventually, install, npm};
+use crate::support::{Project, Running, eventually};
+use crate::{compare, memory, peers};
 
 const TOKEN: &str = "sk-bench-Zq5f2b8c91Lm7Xw3RtQp0aVd6Hy4";
 const ROUNDS: usize = 7;
@@ -66,7 +66,7 @@ fn nginx(project: &Project, port: u16) -> Daemon {
     project.write(
         "nginx.conf",
         format!(
-            "daemon off; pid nginx.pid; worker_processes 1; events {{ worker_connections 1000; }}
+            "daemon off; pid nginx.pid; worker_processes 1; events {{ worker_connections 4000; }}
             http {{ access_log off; {temporary} keepalive_requests 100000000; open_file_cache max=9;
                 server {{ listen 127.0.0.1:{port} ssl; ssl_protocols TLSv1.3; root .;
                     ssl_certificate ../mock.pem; ssl_certificate_key ../mock.pem;
@@ -74,7 +74,7 @@ fn nginx(project: &Project, port: u16) -> Daemon {
         ),
     );
     project.outside("head -c 1K /dev/urandom > small; head -c 256M /dev/urandom > large; sync").succeeds();
-    Daemon::start(project, "exec nginx -p $PWD -e nginx.log -c nginx.conf", port)
+    Daemon::start(project, "ulimit -n hard; exec nginx -p $PWD -e nginx.log -c nginx.conf", port)
 }
 
 /// It intercepts, decides on the method, replaces the credential and logs each request.
@@ -97,23 +97,17 @@ fn squid(project: &Project, port: u16) -> Daemon {
     let prepare = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=squid -keyout squid.key \
                    -out squid.pem && /usr/lib/squid/security_file_certgen -c -s certificates -M 4MB";
     project.outside(prepare).succeeds();
-    Daemon::start(project, &format!("exec squid -N -n bench{port} -f squid.conf"), port)
+    Daemon::start(project, &format!("ulimit -n hard; exec squid -N -n bench{port} -f squid.conf"), port)
 }
 
 fn srt(project: &Project, port: u16) -> Running {
-    let files = [
-        ("package.json", include_str!("peers/package.json")),
-        ("package-lock.json", include_str!("peers/package-lock.json")),
-    ];
-    let modules =
-        install("peers", &files, &format!("npm ci --ignore-scripts --no-audit --no-fund && {}", npm::NODE));
     let settings = serde_json::json!({
         "network": { "allowedDomains": ["api.test", format!("127.0.0.1:{port}")], "deniedDomains": [], "tlsTerminate": {} },
         "filesystem": { "denyRead": [], "allowWrite": [], "denyWrite": [] },
         "credentials": { "envVars": [{ "name": "API_TOKEN", "mode": "mask", "injectHosts": ["api.test"] }] },
     });
     project.write("srt.json", settings.to_string());
-    let path = format!("PATH={0}/node_modules/.bin:{0}/node_modules/.node/bin:$PATH", modules.display());
+    let path = format!("PATH={}:$PATH", peers::srt_path());
     shell(
         project,
         &format!("{path} NODE_EXTRA_CA_CERTS=$SSL_CERT_FILE exec srt --settings srt.json ./load --load"),
@@ -148,6 +142,7 @@ pub fn time() {
     for (title, kind, count) in [
         ("requests a second, 1 connection", "requests", 1),
         ("requests a second, 32 connections", "requests", 32),
+        ("requests a second, 320 connections", "requests", 320),
         ("new connections a second, 8 at a time", "connections", 8),
         ("256 MiB download, MB/s", "download", 1),
     ] {
@@ -158,12 +153,8 @@ pub fn time() {
                 figures.extend(Some(ask(client, kind, port, count)).filter(|_| round > 0));
             }
         }
-        figures.iter_mut().for_each(|figures| figures.sort_by(f64::total_cmp));
-        println!("  {title}");
-        for ((name, _), own) in clients.iter().zip(&figures) {
-            let (median, ratio) = (own[ROUNDS / 2], own[ROUNDS / 2] / figures[0][ROUNDS / 2]);
-            println!("    {name:<22} {median:>8.0}  ({:.0} to {:.0})  {ratio:.2}x", own[0], own[ROUNDS - 1]);
-        }
+        println!(" {title}");
+        compare(&clients.each_ref().map(|(name, _)| *name), &figures, "");
     }
     clients.into_iter().for_each(|(_, client)| drop(client.finish()));
 }

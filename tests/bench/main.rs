@@ -1,14 +1,17 @@
 //! Times box through its command line, beside peers in the same run. docs/performance.md has the method.
 //!
-//! `cargo bench` runs every part; `cargo bench -- NAME` runs those whose name holds NAME.
+//! `cargo bench` runs every part; `cargo bench -- NAME` runs those whose name holds NAME. `soak` runs only by name.
 #![expect(clippy::unwrap_used, reason = "a benchmark fails by panicking")]
 
+mod commands;
 mod decisions;
 mod gateway;
 mod load;
 mod mcp;
 mod mediation;
+mod peers;
 mod records;
+mod soak;
 mod startup;
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../e2e/support/mod.rs"]
@@ -22,12 +25,17 @@ fn main() {
         return load::main();
     }
     let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
-    let parts: [(&str, fn()); 16] = [
+    if filter == "soak" {
+        return soak::run();
+    }
+    let parts: [(&str, fn()); 18] = [
         ("startup", startup::time),
         ("workflow", workflow::time),
         ("idle-memory", startup::memory),
-        ("mediation-idle", || mediation::time(0)),
-        ("mediation-busy", || mediation::time(std::thread::available_parallelism().unwrap().get())),
+        ("commands", commands::time),
+        ("mediation-idle", || mediation::time(0, 1)),
+        ("mediation-tenfold", || mediation::time(0, 10)),
+        ("mediation-busy", || mediation::time(std::thread::available_parallelism().unwrap().get(), 1)),
         ("mediation-memory", mediation::memory),
         ("undo", mediation::undo),
         ("records", records::time),
@@ -46,7 +54,7 @@ fn main() {
     }
 }
 
-/// Times `count` alternatives in turn, `rounds` times, and returns each one's times in order of length.
+/// Times `count` alternatives in turn, `rounds` times, and returns each one's times, round by round.
 fn interleaved(
     count: usize,
     rounds: usize,
@@ -63,7 +71,6 @@ fn interleaved(
             times.extend((round > 0).then(|| start.elapsed()));
         }
     }
-    times.iter_mut().for_each(|times| times.sort());
     times
 }
 
@@ -82,11 +89,24 @@ fn memory(pid: nix::unistd::Pid, name: &str) -> f64 {
     status.lines().find_map(kib).unwrap() / 1024.0
 }
 
-/// Prints each median, its middle 80%, and its ratio to the first.
-fn report(names: &[&str], times: &[Vec<Duration>]) {
-    let at = |times: &[Duration], percent: usize| times[times.len() * percent / 100].as_secs_f64() * 1e3;
-    for (name, own) in names.iter().zip(times) {
-        let (median, ratio) = (at(own, 50), at(own, 50) / at(&times[0], 50));
-        println!("  {name:<44} {median:>8.1} ms  ({:.1} to {:.1})  {ratio:.2}x", at(own, 10), at(own, 90));
+/// The median, and the 10th and 90th percentiles.
+fn spread(figures: impl Iterator<Item = f64>) -> [f64; 3] {
+    let mut figures: Vec<_> = figures.collect();
+    figures.sort_by(f64::total_cmp);
+    [50, 10, 90].map(|percent| figures[figures.len() * percent / 100])
+}
+
+/// Prints each one's figure, and its ratio to the first one's in the same round.
+fn compare(names: &[&str], figures: &[Vec<f64>], unit: &str) {
+    for (name, own) in names.iter().zip(figures) {
+        let [median, low, high] = spread(own.iter().copied());
+        let [ratio, least, most] = spread(own.iter().zip(&figures[0]).map(|(own, first)| own / first));
+        let range = format!("({low:.1} to {high:.1})");
+        println!("  {name:<44} {median:>8.1} {unit} {range:<22} {ratio:.2}x ({least:.2} to {most:.2})");
     }
+}
+
+fn report(names: &[&str], times: &[Vec<Duration>]) {
+    let in_ms = |times: &Vec<Duration>| times.iter().map(|time| time.as_secs_f64() * 1e3).collect();
+    compare(names, &Vec::from_iter(times.iter().map(in_ms)), "ms");
 }

@@ -1,5 +1,6 @@
 //! Ordinary work in a running box, against the same work outside.
 
+use crate::peers::BUBBLEWRAP;
 use crate::support::processes::supervisor_of;
 use crate::support::rust::TOOLCHAIN;
 use crate::support::{Project, Running};
@@ -13,7 +14,8 @@ when { context.input.path like "*/.env" || context.input.path like "*.pem" };
 "#;
 
 const FIXTURES: &str = r#"
-import os, random
+import os, random, sys
+scale = int(sys.argv[1])
 random.seed(1)
 words = [f"word{n}" for n in range(5000)]
 def tree(top, files):
@@ -22,10 +24,10 @@ def tree(top, files):
         os.makedirs(directory, exist_ok=True)
         with open(f"{directory}/f{n}.txt", "w") as file:
             file.write("\n".join(" ".join(random.choices(words, k=8)) for _ in range(random.randint(5, 100))))
-tree("repository", 20000); tree("sources", 8000)
+tree("repository", 20000 * scale); tree("sources", 8000 * scale)
 os.makedirs("crates")
 open("crates/Cargo.toml", "w").write('[workspace]\nmembers = ["c*"]\nresolver = "2"\n')
-for n in range(6):
+for n in range(6 * scale):
     os.makedirs(f"crates/c{n}/src")
     open(f"crates/c{n}/Cargo.toml", "w").write(f'[package]\nname = "c{n}"\nedition = "2021"\n')
     body = "".join(f"fn f{k}() -> String {{ format!(\"{{:?}}\", (0..{k}).map(|x| x * {k}).collect::<Vec<u64>>()) }}\n" for k in range(40))
@@ -52,16 +54,19 @@ fn perform(shell: &mut Running, script: &str) {
     assert_eq!(shell.line(), "status 0", "{script}");
 }
 
-/// With `spinners` other processes using the processors.
-pub fn time(spinners: usize) {
+/// With `spinners` other processes using the processors, and `scale` times as many files and crates.
+pub fn time(spinners: usize, scale: usize) {
     let (project, toolchain) = (Project::empty(), &*TOOLCHAIN);
     project.write("fixtures.py", FIXTURES);
-    let setup = "python3 fixtures.py; tar cf files.tar repository; cd repository; git init -q; git add -A; \
+    let setup = "tar cf files.tar repository; cd repository; git init -q; git add -A; \
                  git -c user.name=a -c user.email=a@example.com -c gc.auto=0 commit -qm all; sleep 1; git status -s; sync";
-    project.outside(setup).succeeds();
+    project.outside(&format!("python3 fixtures.py {scale}; {setup}")).succeeds();
     let mut shells = vec![Running::new(&mut project.command("bash"))];
-    for (name, policy) in [("plain", ""), ("hiding", HIDE_SECRETS)] {
-        let grants = format!("read = [\".\", \"{}\"]\nwrite = [\".\"]", toolchain.display());
+    // srt is bubblewrap once it has started.
+    shells.push(Running::new(project.command("sh").args(["-c", &format!("exec {BUBBLEWRAP} --bind . $PWD --tmpfs /var/tmp --setenv TMPDIR /var/tmp bash")])));
+    let landlock = "[containment]\nmode = \"landlock\"";
+    for (name, policy, more) in [("plain", "", ""), ("hiding", HIDE_SECRETS, ""), ("landlock", HIDE_SECRETS, landlock)] {
+        let grants = format!("read = [\".\", \"{}\"]\nwrite = [\".\"]\n{more}", toolchain.display());
         project.write(
             &format!("{name}.toml"),
             format!("name = \"{name}\"\npolicy = \"{name}.dw\"\n[agent.filesystem]\n{grants}"),
@@ -74,12 +79,18 @@ pub fn time(spinners: usize) {
     let _spinners: Vec<_> = (0..spinners)
         .map(|_| Running::new(project.command("setsid").args(["sh", "-c", "while :; do :; done"])))
         .collect();
-    // Unpacking and deleting are timed only on an idle machine.
-    for (name, before, work, rounds) in &WORK[..if spinners == 0 { WORK.len() } else { 4 }] {
-        println!(" {name}");
+    let chosen = WORK.iter().enumerate().filter(|(index, _)| match (spinners, scale) {
+        (0, 1) => true,
+        // Unpacking and deleting are timed only so. Python's imports have no size.
+        (_, 1) => *index < 4,
+        _ => [0, 2, 3].contains(index),
+    });
+    for (_, (name, before, work, rounds)) in chosen {
+        println!(" {name}{}", if scale > 1 { format!(", times {scale}") } else { String::new() });
         let prepare = |_| drop(project.outside(before).succeeds());
-        let times = interleaved(shells.len(), *rounds, prepare, |index| perform(&mut shells[index], work));
-        report(&["native", "no rule on reads", "reads mediated"], &times);
+        let rounds = (rounds / scale).max(3);
+        let times = interleaved(shells.len(), rounds, prepare, |index| perform(&mut shells[index], work));
+        report(&["native", "bubblewrap", "no rule on reads", "reads mediated", "Landlock mode"], &times);
     }
 }
 
@@ -87,7 +98,7 @@ pub fn time(spinners: usize) {
 pub fn undo() {
     let project = Project::empty().with_path(&format!("{}/bin", TOOLCHAIN.display()));
     project.write("fixtures.py", FIXTURES);
-    project.outside("python3 fixtures.py; tar cf files.tar repository; echo target > .gitignore").succeeds();
+    project.outside("python3 fixtures.py 1; tar cf files.tar repository; echo target > .gitignore").succeeds();
     let names = ["off", "on"];
     project.write("off.toml", "name = \"off\"\npresets = [\"dev\"]\nundo.max_size = \"0MiB\"");
     project.write("on.toml", "name = \"on\"\npresets = [\"dev\"]");

@@ -1,12 +1,12 @@
 //! Cold start to exit, and idle memory.
 
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use crate::support::processes::descendants;
 use crate::support::rust::TOOLCHAIN;
 use crate::support::{CACHE, Project, Running, host};
-use crate::{interleaved, pss, report};
+use crate::{interleaved, peers, pss, report};
 
 const CONFIG: &str = r#"
 [network]
@@ -46,78 +46,69 @@ pub fn project(plain_rules: usize, history: bool) -> Project {
     Project::new(CONFIG, &policy).env("API_TOKEN", "not-a-real-token")
 }
 
+fn command(project: &Project, line: &str) -> Command {
+    let words: Vec<_> = line.split(' ').collect();
+    let mut command = project.command(words[0]);
+    command.args(&words[1..]).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    command
+}
+
+/// A program under an agent's name gets that agent's preset. The toolchain and the identity are there to be found.
+fn with_presets(project: &Project) -> Command {
+    project.outside("mkdir ~/bin; cp /bin/true ~/bin/claude; git config --global user.name Ann").succeeds();
+    project.write("~/.claude/CLAUDE.md", "Be brief.");
+    project.write("~/.claude/settings.json", r#"{"model": "any"}"#);
+    let (own, toolchain) = (project.at("~/bin"), TOOLCHAIN.display());
+    let path = format!("{}:{toolchain}/bin:{}:/usr/bin:/bin", own.display(), CACHE.display());
+    let mut command = command(project, "box run -- claude");
+    command.env("PATH", path).env("ANTHROPIC_API_KEY", "sk-not-a-real-key");
+    command
+}
+
 pub fn time() {
-    let large = project(16, true);
-    large.outside("for d in $(seq 300); do mkdir $d; (cd $d; touch $(seq 1000)); done; sync").succeeds();
-    let (bare, configured) =
-        (Project::empty(), [project(4, false), project(1, true), project(16, true), large]);
-    let mut commands = vec![bare.command("bwrap"), bare.command("box")];
-    commands[0].args([
-        "--unshare-all",
-        "--ro-bind",
-        "/",
-        "/",
-        "--dev",
-        "/dev",
-        "--proc",
-        "/proc",
-        "/bin/true",
+    let adding = |tables: &str| {
+        let project = project(16, true);
+        project.write("box.toml", project.read("box.toml") + tables);
+        project
+    };
+    let watched = "[limits]\nmemory = \"4GiB\"\n[telemetry.a]\nkind = \"file\"\ndestination = \"~/otlp\"\n";
+    let configured = [
+        ("box, 5 rules", project(4, false)),
+        ("box, 5 rules, 3 with history", project(1, true)),
+        ("box, 20 rules, 3 with history", project(16, true)),
+        ("the same, with limits and telemetry", adding(watched)),
+        ("the same, in Landlock mode", adding("[containment]\nmode = \"landlock\"\n")),
+        ("box, 200 rules", project(196, true)),
+    ];
+    let (bare, large) = (Project::empty(), project(16, true));
+    large.outside("mv box.toml large.toml; for d in $(seq 300); do mkdir $d; (cd $d; touch $(seq 1000)); done; sync").succeeds();
+    let peer = |words: &str| command(&bare, &format!("{words} /bin/true"));
+    let mut commands = vec![
+        ("bubblewrap (no network, no policy)", peer(peers::BUBBLEWRAP)),
+        ("Codex's sandbox", peer(&peers::codex())),
+        ("srt", peer(&peers::srt(&bare))),
+        ("box, no files", peer("box run --")),
+    ];
+    commands.extend(configured.iter().map(|(name, own)| (*name, command(own, "box run --config box.toml -- /bin/true"))));
+    commands.extend([
+        ("box, 20 rules, 300,000 files", command(&large, "box run --config large.toml --name large -- /bin/true")),
+        ("no files there: dev and claude-code", with_presets(&large)),
     ]);
-    commands[1].args(["run", "--", "/bin/true"]);
-    for project in &configured {
-        let mut command = project.command("box");
-        command.args(["run", "--config", "box.toml", "--", "/bin/true"]);
-        commands.push(command);
-    }
-    // A program under an agent's name gets that agent's preset. The toolchain and the identity are there to be found.
-    let large = &configured[3];
-    large.outside("mkdir ~/bin; cp /bin/true ~/bin/claude; git config --global user.name Ann").succeeds();
-    large.write("~/.claude/CLAUDE.md", "Be brief.");
-    large.write("~/.claude/settings.json", r#"{"model": "any"}"#);
-    let path = format!(
-        "{}:{}/bin:{}:/usr/bin:/bin",
-        large.at("~/bin").display(),
-        TOOLCHAIN.display(),
-        CACHE.display()
-    );
-    let mut presets = large.command("box");
-    presets.args(["run", "--", "claude"]).env("PATH", path).env("ANTHROPIC_API_KEY", "sk-not-a-real-key");
-    large.outside("mv box.toml large.toml").succeeds();
-    commands[5] = large.command("box");
-    commands[5].args(["run", "--config", "large.toml", "--name", "large", "--", "/bin/true"]);
-    commands.push(presets);
-    let named = project(16, true);
-    named.write("box.toml", named.read("box.toml") + "[containment]\nmode = \"landlock\"\n");
-    commands.push(named.command("box"));
-    commands[7].args(["run", "--config", "box.toml", "--", "/bin/true"]);
     // A shell waits in the container, so that entering that is not timed.
     let contained = project(16, true).on_host(host::CONTAINER);
-    let each =
-        "while read _; do box run --config box.toml -- /bin/true </dev/null 2>/dev/null; echo $?; done";
+    let each = "while read _; do box run --config box.toml -- /bin/true </dev/null 2>/dev/null; echo $?; done";
     let mut shell = Running::new(contained.command("sh").args(["-c", each]));
     // The pause lets the last supervisor leave and the kernel free its namespaces, so each start is cold.
     let pause = |_| std::thread::sleep(Duration::from_millis(30));
-    let times = interleaved(commands.len() + 1, 100, pause, |index| match commands.get_mut(index) {
-        Some(command) => {
-            assert!(command.stdin(Stdio::null()).stderr(Stdio::null()).status().unwrap().success())
-        }
+    let times = interleaved(commands.len() + 1, 50, pause, |index| match commands.get_mut(index) {
+        Some((name, command)) => assert!(command.status().unwrap().success(), "{name}"),
         None => {
             shell.send("");
             assert_eq!(shell.line(), "0");
         }
     });
-    let names = [
-        "bubblewrap (no network, no policy)",
-        "box, no files",
-        "box, 5 rules",
-        "box, 5 rules, 3 with history",
-        "box, 20 rules, 3 with history",
-        "the same, in a project of 300,000 files",
-        "no files there: dev and claude-code",
-        "20 rules, Landlock mode",
-        "the same, picked by auto in a container",
-    ];
-    report(&names, &times);
+    let names = commands.iter().map(|(name, _)| *name).chain(["box, 20 rules, by auto in a container"]);
+    report(&Vec::from_iter(names), &times);
 }
 
 pub fn memory() {

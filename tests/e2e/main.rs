@@ -16,6 +16,7 @@ mod launches;
 mod lifecycle;
 mod limits;
 mod mcp;
+mod parsers;
 mod policy;
 mod presets;
 mod protected;

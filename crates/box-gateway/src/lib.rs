@@ -14,6 +14,8 @@ mod exchange;
 mod forward;
 mod mcp;
 mod page;
+#[doc(hidden)]
+pub mod properties;
 mod publish;
 mod refusal;
 mod reply;

@@ -11,6 +11,8 @@ mod json;
 mod lines;
 mod message;
 mod pins;
+#[doc(hidden)]
+pub mod properties;
 mod session;
 mod stdio;
 

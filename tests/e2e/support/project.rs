@@ -18,7 +18,8 @@ use super::host;
 
 /// Who runs the commands when the tests run as root.
 const UNPRIVILEGED: u32 = 54321;
-const PATIENCE: Duration = Duration::from_secs(900);
+/// Longer than the soak.
+const PATIENCE: Duration = Duration::from_secs(1800);
 
 pub const PERMIT_PROGRAMS: &str = "permit (principal, action == Box::Action::\"shell:spawn\", resource);\n";
 
