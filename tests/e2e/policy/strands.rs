@@ -1,6 +1,6 @@
 //! Files in the styles of Strands Box's first release and of its later ones.
 
-use super::command;
+use super::{command, forbid};
 use crate::support::mock::Mock;
 use crate::support::{Project, assert_has};
 
@@ -74,4 +74,33 @@ fn both_styles_load_and_give_the_documented_verdicts() {
             "[metadata]",
         );
     }
+}
+
+/// A block that holds after a response to `action` with these fields.
+fn after(action: &str, fields: &str) -> String {
+    format!("temporal {{ formerly within 1h Box::Action::\"{action}\"::response{{ {fields} }} }}")
+}
+
+#[test]
+fn a_rule_on_completed_that_would_miss_opens_is_refused() {
+    let project = Project::new("", "");
+    let brake =
+        |when: &str| project.configure("", &forbid("brake", "fs:delete", &format!("when {{ {when} }}")));
+    let result = |id: &str| format!("output.result: Box::FsResponseResult::\"{id}\"");
+    let completed = result("completed");
+    for action in ["fs:read", "fs:write"] {
+        brake(&after(action, &completed));
+        project.sh("true").fails("misses every file that is opened").exits(125);
+    }
+    brake(&after(
+        "fs:write",
+        &format!("input.operation: Box::FsWriteOperation::\"create_dir\", {completed}"),
+    ));
+    project.sh("true").succeeds();
+    brake(&format!(
+        "{} || {}",
+        after("fs:write", &completed),
+        after("fs:write", &result("descriptor_issued"))
+    ));
+    project.sh(": > a; rm a").fails("[policy: brake]").exits(1);
 }

@@ -3,13 +3,16 @@
 use std::path::Path;
 
 use super::Rule;
-use super::leaf::Leaf;
+use super::leaf::{Leaf, Sought};
 use super::shape::{Read, Test};
 use crate::event::{Action, FileOperation};
 use crate::paths::{expand, resolve_existing, spell, within};
 use crate::source::Mistake;
 
 const MEDIATED_READS: [FileOperation; 2] = [FileOperation::ReadContent, FileOperation::Enumerate];
+
+const OPENS: [FileOperation; 3] =
+    [FileOperation::ReadContent, FileOperation::Enumerate, FileOperation::WriteContent];
 
 const HTTP_METHODS: [&str; 7] = ["DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT"];
 
@@ -125,6 +128,29 @@ pub(super) fn leaf(leaf: &Leaf, home: &Path) -> Result<(), Mistake> {
                     return Err(linked(&whole, &real));
                 }
             }
+        }
+    }
+    Ok(())
+}
+
+/// Outcomes that Strands Box logs where this box logs another. A rule of `all` that seeks both misses nothing.
+pub(super) fn outcomes(leaf: &Leaf, all: &[Leaf]) -> Result<(), Mistake> {
+    let siblings = || all.iter().filter(|other| other.rule == leaf.rule).flat_map(|other| &other.sought);
+    let result_is = |sought: &Sought, id: &str| sought.literal("output.result") == Some(id);
+    for sought in &leaf.sought {
+        let same_action = || siblings().filter(|other| other.action == sought.action);
+        let may_open = matches!(sought.action, Some(Action::FsRead | Action::FsWrite))
+            && sought
+                .literal("input.operation")
+                .is_none_or(|name| OPENS.iter().any(|own| own.name() == name));
+        if may_open
+            && result_is(sought, "completed")
+            && !same_action().any(|other| result_is(other, "descriptor_issued"))
+        {
+            return Err(Mistake::new(
+                "\"completed\" misses every file that is opened, whose result is `descriptor_issued`",
+                "remove the test of `output.result`: what has failed has no `::response`",
+            ));
         }
     }
     Ok(())

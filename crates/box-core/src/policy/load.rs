@@ -83,7 +83,9 @@ impl Policy {
             }
         }
         for leaf in &policy.leaves {
-            checks::leaf(leaf, home).map_err(|mistake| place(leaf.rule, mistake))?;
+            checks::leaf(leaf, home)
+                .and_then(|()| checks::outcomes(leaf, &policy.leaves))
+                .map_err(|mistake| place(leaf.rule, mistake))?;
         }
         if !tools.is_empty() {
             let others =
