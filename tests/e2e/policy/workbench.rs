@@ -35,8 +35,16 @@ fn check_reports_errors_and_rules_that_mislead() {
                 "fs:write",
                 "when temporal { formerly within 1h Box::Action::\"fs:read\"::response{ input.path: \"/a/*\" } }",
             ),
+            1,
+            "policy.dw:2:156: \"/a/*\" is no pattern",
+        ),
+        (
+            on(
+                "fs:write",
+                "when temporal { formerly within 1h Box::Action::\"shell:spawn\"::granted{ input.arg1: \"*\" } }",
+            ),
             0,
-            "policy.dw:2:156: the `*`",
+            "is literal",
         ),
         (on("net:connect", "when { context.input.host == \"*.a.example\" }"), 0, "compare with `like`"),
         (

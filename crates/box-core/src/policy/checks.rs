@@ -14,6 +14,9 @@ const MEDIATED_READS: [FileOperation; 2] = [FileOperation::ReadContent, FileOper
 const OPENS: [FileOperation; 3] =
     [FileOperation::ReadContent, FileOperation::Enumerate, FileOperation::WriteContent];
 
+/// The fields in which a `*` can only be meant as a wildcard.
+const NAMES: [&str; 5] = ["cwd", "host", "path", "program", "program_path"];
+
 const HTTP_METHODS: [&str; 7] = ["DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT"];
 
 fn unmediated() -> Mistake {
@@ -29,6 +32,15 @@ fn never_raised() -> Mistake {
         "the rule cannot be enforced: `fs:other` is never raised",
         "use `fs:read`, `fs:write`, `fs:delete` or `fs:move`",
     )
+}
+
+fn starred(text: &str, is_file: bool) -> Mistake {
+    let fix = if is_file {
+        "give the paths a label, and test `input.labels.NAME: true`"
+    } else {
+        "write a block for each value"
+    };
+    Mistake::new(format!("\"{text}\" is no pattern: past events match by equality only"), fix)
 }
 
 pub(super) fn rule(rule: &Rule, home: &Path) -> Result<(), Mistake> {
@@ -113,6 +125,9 @@ pub(super) fn leaf(leaf: &Leaf, home: &Path) -> Result<(), Mistake> {
             if let (Some(field), Some(text)) = (name.strip_prefix("input."), value.as_str()) {
                 let test = Test { field: field.to_owned(), pieces: vec![text.to_owned()] };
                 spelling(&test, action.is_file(), home)?;
+                if NAMES.contains(&field) && text.contains('*') {
+                    return Err(starred(text, field == "path" && action.is_file()));
+                }
                 let is_path =
                     (field == "path" && action.is_file()) || ["program_path", "cwd"].contains(&field);
                 // What is read or written is the link's target.

@@ -20,21 +20,15 @@ impl Policy {
         let literals = self.leaves.iter().flat_map(|leaf| {
             leaf.sought.iter().flat_map(|sought| &sought.literals).map(|own| (leaf.rule, own))
         });
-        let starred = literals.filter_map(|(rule, (name, value))| {
-            Some((rule, name, value.as_str().filter(|text| text.contains('*'))?))
-        });
-        let warn = |(rule, name, text): (usize, &String, &str)| {
-            let fix = if name == "input.path" {
-                "for files, give the paths a label and test `input.labels.NAME: true`"
-            } else {
-                "write a block for each value"
-            };
+        let starred = literals
+            .filter_map(|(rule, (_, value))| Some((rule, value.as_str().filter(|text| text.contains('*'))?)));
+        let warn = |(rule, text): (usize, &str)| {
             self.at(
                 rule,
                 text,
                 Mistake::new(
                     format!("the `*` in \"{text}\" is literal: past events match by equality only"),
-                    fix,
+                    "write a block for each value",
                 ),
             )
         };
