@@ -243,6 +243,28 @@ fn at_its_limit_it_gives_up_ignored_directories_first_and_says_so() {
     assert_is(&project, &expected);
 }
 
+/// A file stands where the directory of journals would be made.
+fn with_no_place_for_journals(config: &str) -> Project {
+    let project = Project::new(config, "");
+    project.write("work", "old\n");
+    project.sh("true").succeeds();
+    project.outside(&format!(": > {}/private/undo", project.box_dir().display())).succeeds();
+    project
+}
+
+#[test]
+fn a_change_that_cannot_be_noted_is_denied() {
+    let project = with_no_place_for_journals("");
+    let before = tree(&project.path);
+    for script in ["echo new > work", "rm -f work", "mv work moved", "chmod 700 work", "mkdir made"] {
+        project.sh(script).fails("cannot be noted for undo").exits(1);
+        assert_is(&project, &before);
+    }
+    project.sh("rm -f work; cat work > ${TMPDIR:-/tmp}/scratch").succeeds();
+    project.configure("[undo]\nmax_size = \"0MiB\"\n", "");
+    project.sh("echo new > work").succeeds();
+}
+
 #[test]
 fn a_move_copies_nothing_and_state_on_another_file_system_works() {
     let state = tempfile::TempDir::new_in("/dev/shm").unwrap();

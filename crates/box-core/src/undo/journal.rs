@@ -46,6 +46,8 @@ struct Open {
     overflowed: [bool; 2],
     has_losses: bool,
     failure: Option<io::Error>,
+    /// Why a write has failed. It may have left half a line, after which no other could be read.
+    fault: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -77,6 +79,7 @@ impl Journal {
                 overflowed: [false; 2],
                 has_losses: false,
                 failure: None,
+                fault: None,
             })
         }))
     }
@@ -87,7 +90,12 @@ impl Journal {
         journal
     }
 
-    /// False if something could not be kept. The change goes ahead all the same, and that is reported.
+    /// Why the journal cannot be written. From then on nothing could be undone, so no change may go ahead.
+    pub fn fault(&self) -> Option<String> {
+        self.0.as_ref()?.lock().fault.clone()
+    }
+
+    /// False if something could not be kept, which the run's end reports.
     fn with(&self, work: impl FnOnce(&mut Open) -> io::Result<bool>) -> bool {
         let Some(mut open) = self.0.as_ref().map(Mutex::lock) else { return false };
         let kept = work(&mut open).map_err(|error| _ = open.failure.get_or_insert(error)) == Ok(true);
@@ -123,6 +131,13 @@ impl Journal {
 
 impl Open {
     fn write(&mut self, lines: impl IntoIterator<Item = Line>) -> io::Result<()> {
+        if let Some(fault) = &self.fault {
+            return Err(io::Error::other(fault.clone()));
+        }
+        self.append(lines).inspect_err(|error| self.fault = Some(error.to_string()))
+    }
+
+    fn append(&mut self, lines: impl IntoIterator<Item = Line>) -> io::Result<()> {
         let start = self.file.is_none().then(|| Line::Start { v: FORMAT, undoes: self.undoes.clone() });
         let mut text = Vec::with_capacity(256);
         for line in start.into_iter().chain(lines) {

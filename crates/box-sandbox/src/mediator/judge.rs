@@ -19,6 +19,8 @@ const MAX_EXPLAINED: usize = 4096;
 pub(super) struct Permits<'a> {
     call: &'a Call<'a>,
     held: Vec<Permit>,
+    /// The first change that it needs. The others are in the same grant.
+    change: Option<(FileOperation, PathBuf)>,
     /// Where it writes a file with a secret's name that is not the user's.
     making: Vec<PathBuf>,
     /// Whether it touches one that is the user's, and so may be moving that.
@@ -28,7 +30,7 @@ pub(super) struct Permits<'a> {
 impl<'a> Call<'a> {
     pub(super) fn permits(&'a self) -> Result<Permits<'a>> {
         self.confirm()?;
-        Ok(Permits { call: self, held: Vec::new(), making: Vec::new(), touches_users: false })
+        Ok(Permits { call: self, held: Vec::new(), change: None, making: Vec::new(), touches_users: false })
     }
 
     /// Records and explains a refusal that no policy can lift.
@@ -137,6 +139,7 @@ impl Permits<'_> {
         }
         if operation.changes() {
             mediator.before_change(path);
+            self.change.get_or_insert_with(|| (operation, path.to_owned()));
         }
         if let Some(secrets) = mediator.rules.secrets.as_ref().filter(|own| own.is_named(path)) {
             let is_users = secrets.holds(path);
@@ -149,6 +152,12 @@ impl Permits<'_> {
 
     /// Acts, and logs the outcome before the caller can see the result.
     pub fn perform<T>(mut self, outcome: Outcome, act: impl FnOnce() -> Result<T>) -> Result<T> {
+        // Only by now has all been noted that the change would lose.
+        if let Some((operation, path)) = &self.change
+            && let Some(reason) = self.call.mediator.undo_fault(path)
+        {
+            return Err(self.call.refuse(*operation, path, reason));
+        }
         let result = act()?;
         self.making
             .iter()

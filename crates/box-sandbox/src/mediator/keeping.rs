@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
+use box_core::Reason;
 use box_core::dev::UserSecrets;
 use box_core::place::Node;
 use nix::fcntl::OFlag;
@@ -27,6 +28,14 @@ impl Mediator {
     pub(super) fn before_change(&self, path: &Path) -> bool {
         let mount = self.rules.view().mount_of(path).filter(|mount| mount.writable);
         mount.is_some_and(|mount| self.journal.note(path, &mount.path))
+    }
+
+    /// Why `path` must stay as it is, once the journal has failed.
+    pub(super) fn undo_fault(&self, path: &Path) -> Option<Reason> {
+        self.rules.view().mount_of(path).filter(|mount| mount.writable)?;
+        let fault = self.journal.fault()?;
+        let fix = "If the disk is full, free some space and run again; `undo.max_size = \"0MiB\"` switches undo off.";
+        Some(Reason::new("fault", format!("The change cannot be noted for undo: {fault}. {fix}")))
     }
 
     pub(super) fn before_removal(&self, path: &Path) {

@@ -99,6 +99,7 @@ impl Mediator {
         };
         self.before_removal(&entry.path);
         match link(&entry.name) {
+            Err(Errno::EEXIST) if self.undo_fault(&entry.path).is_some() => return Err(Errno::EIO),
             Err(Errno::EEXIST) => self.rules.protections().before_removal(&entry.path),
             linked => return linked,
         }
