@@ -266,6 +266,16 @@ fn a_change_that_cannot_be_noted_is_denied() {
 }
 
 #[test]
+fn the_summary_has_its_denials_though_the_journal_has_failed() {
+    let project = with_no_place_for_journals("deny = [\"secret\"]\n");
+    project.write("secret", "");
+    let said =
+        project.run(&["run", "--config", "box.toml", "--", "sh", "-c", "cat secret; rm -f work"]).stderr;
+    assert_has(&said, "this run may not be undone in full");
+    assert_has(&said, "box: denied fs:read ~/project/secret [filesystem.deny]");
+}
+
+#[test]
 fn a_move_copies_nothing_and_state_on_another_file_system_works() {
     let state = tempfile::TempDir::new_in("/dev/shm").unwrap();
     fs::set_permissions(&state, std::os::unix::fs::PermissionsExt::from_mode(0o777)).unwrap();

@@ -39,14 +39,18 @@ impl Run<'_> {
         let tell = |event| drop(client.send(&event, &[]));
         // A login that has just been made is taken in.
         self.config.harnesses.iter().for_each(|harness| drop(self.config.share_login(harness)));
-        let lines = self.changes(summary).and_then(|mut lines| {
-            lines.extend(if summary { self.denials()? } else { Vec::new() });
-            Ok(lines)
-        });
-        match lines {
-            Ok(lines) if lines.is_empty() => {}
-            Ok(lines) => tell(Event::Summary(lines)),
-            Err(error) => tell(Event::Notice(format!("this run may not be undone in full: {error}"))),
+        let failed = |what: &str, error: Error| {
+            tell(Event::Notice(format!("{what}: {error}")));
+            Vec::<String>::new()
+        };
+        let mut lines =
+            self.changes(summary).unwrap_or_else(|error| failed("this run may not be undone in full", error));
+        if summary {
+            lines
+                .extend(self.denials().unwrap_or_else(|error| failed("the denials cannot be listed", error)));
+        }
+        if !lines.is_empty() {
+            tell(Event::Summary(lines));
         }
     }
 
