@@ -39,11 +39,11 @@ fn is_absent(error: &std::io::Error) -> bool {
     matches!(error.kind(), NotFound | NotADirectory)
 }
 
-/// A project's links are a stranger's, and must not have the box read what a sandbox could not.
+/// A project's links are a stranger's. No policy decides this read, so none may lead it to a hidden or labelled file.
 fn read(path: &Path, project: Option<&Path>) -> Result<SourceFile, LoadError> {
-    if project.is_some_and(|project| path.canonicalize().is_ok_and(|real| !real.starts_with(project))) {
+    if project.is_some_and(|top| path.ancestors().take_while(|own| *own != top).any(Path::is_symlink)) {
         let fix = "copy the recipe here, or keep it in ~/.config/box/workflows";
-        return Err(LoadError::about(path.display(), "a link leads it out of the project", fix));
+        return Err(LoadError::about(path.display(), "a link in the project leads to it", fix));
     }
     SourceFile::read(path)
 }
@@ -62,9 +62,11 @@ impl Library {
         let path = Path::new(wanted);
         if wanted.contains('/') || name_of(path).is_some() {
             let (name, path) = (name_of(path).unwrap_or(wanted).into(), cwd.join(path));
+            let mut projects = self.directories.iter().filter_map(|(_, project)| project.as_deref());
+            let project = projects.find(|top| path.starts_with(top));
             return Ok(Found {
                 name,
-                recipe: read(&path, None).and_then(Recipe::parse),
+                recipe: read(&path, project).and_then(Recipe::parse),
                 path,
                 notices: Vec::new(),
             });

@@ -42,9 +42,9 @@ fn an_invalid_recipe_is_reported_and_never_replaced() {
         ("echo '{\"steps\": [}' >", "investigate.workflow.json:1:12: it is not JSON"),
         ("head -c 1048577 /dev/zero >", "larger than the limit of 1 MiB"),
         ("printf '\\377\\376{\\0' >", "it is not UTF-8"),
-        ("ln -s nowhere", "cannot read it"),
+        ("ln -s nowhere", "a link in the project leads to it"),
         ("mkfifo", "not a regular file"),
-        ("ln -s ~/elsewhere.json", "a link leads it out of the project"),
+        ("ln -s ~/elsewhere.json", "a link in the project leads to it"),
     ] {
         project
             .outside(&format!("f=.box/workflows/investigate.workflow.json; rm -f $f; {make} $f"))
@@ -58,6 +58,21 @@ fn an_invalid_recipe_is_reported_and_never_replaced() {
     }
     let ran = workflow(&project, "validate");
     assert_eq!((ran.status, &*ran.stdout), (Some(1), "the built-in plan-and-implement is valid: 2 steps\n"));
+}
+
+#[test]
+fn no_link_leads_a_recipe_to_a_hidden_file() {
+    let project = Project::new(&format!("deny = [\"hidden\"]\n{AGENTS}"), "");
+    project.write("hidden/k.workflow.json", saying("for nobody"));
+    project.directory(".box/workflows");
+    let links = "mkdir .kiro; ln -s ../hidden .kiro/workflows; ln -s hidden/k.workflow.json named.workflow.json; \
+                 ln -s ../../hidden/k.workflow.json .box/workflows/b.workflow.json";
+    project.outside(links).succeeds();
+    for recipe in ["b", "k", "./named.workflow.json"] {
+        let ran = workflow(&project, &format!("run {recipe}")).fails("a link in the project leads to it");
+        assert!(!format!("{ran:?}").contains("for nobody"));
+    }
+    assert_eq!(workflow(&project, "run hidden/k.workflow.json").succeeds(), "for nobody\n");
 }
 
 #[test]
