@@ -76,6 +76,19 @@ fn both_styles_load_and_give_the_documented_verdicts() {
     }
 }
 
+#[test]
+fn its_history_is_forgotten_only_on_purpose() {
+    let project = Project::new("", "");
+    project.sh("true").succeeds();
+    project.outside(&format!("echo old > {}/private/dogwood.redb", project.box_dir().display())).succeeds();
+    project.sh("true").succeeds();
+    let once = "when temporal { formerly within 1h Box::Action::\"fs:delete\"::response{} }";
+    project.configure("", &forbid("once", "fs:delete", once));
+    project.sh("true").fails("dogwood.redb is Strands Box's").fails("`box history reset`").exits(125);
+    command(&project, "history reset --yes").succeeds();
+    project.sh("true").succeeds();
+}
+
 /// A block that holds after a response to `action` with these fields.
 fn after(action: &str, fields: &str) -> String {
     format!("temporal {{ formerly within 1h Box::Action::\"{action}\"::response{{ {fields} }} }}")

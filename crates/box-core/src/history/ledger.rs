@@ -14,6 +14,7 @@ use crate::policy::Policy;
 
 const FORMAT: u32 = 1;
 const FILE: &str = "history.json";
+const STRANDS_HISTORY: &str = "dogwood.redb";
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Ledger {
@@ -37,6 +38,12 @@ impl Ledger {
             return Err(Fault::Format.at(&path));
         }
         Ok(serde_json::from_value(json).unwrap_or(Self { v: FORMAT, ..Self::default() }))
+    }
+
+    /// What Strands Box has remembered in this directory is forgotten only on purpose.
+    pub fn refuse_strands_history(&self, private: &Path) -> Result<(), HistoryError> {
+        let path = private.join(STRANDS_HISTORY);
+        if self.reset == 0 && path.exists() { Err(Fault::Strands.at(&path)) } else { Ok(()) }
     }
 
     pub fn timed_by(&self, clock: &Clock) -> Self {

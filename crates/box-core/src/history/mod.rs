@@ -32,6 +32,10 @@ enum Fault {
     Incomplete,
     #[error("was written by a newer box. Upgrade box")]
     Format,
+    #[error(
+        "is Strands Box's, which box cannot read, so budgets and rules that look back would start afresh. `box history reset` accepts that"
+    )]
+    Strands,
 }
 
 impl From<std::io::Error> for Fault {

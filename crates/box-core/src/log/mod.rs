@@ -150,6 +150,9 @@ impl EventLog {
         let policy = Arc::new(policy);
         let mut engine = Engine::new(policy.clone())?;
         let state = &mut *self.state.lock();
+        if let Some(private) = self.private.as_ref().filter(|_| policy.has_history()) {
+            state.ledger.refuse_strands_history(private)?;
+        }
         let (now, records) = (state.clock.stamp(), files::directory(&config.private()));
         let mut ledger = state.ledger.timed_by(&state.clock);
         let new = ledger.adopt(&policy, config, now, || horizon(&records, &state.clock));
