@@ -117,3 +117,24 @@ fn a_rule_on_completed_that_would_miss_opens_is_refused() {
     ));
     project.sh(": > a; rm a").fails("[policy: brake]").exits(1);
 }
+
+#[test]
+fn a_forbid_on_a_builtin_or_on_a_signals_status_is_refused() {
+    let project = Project::new("", "");
+    let rule = |when: &str| forbid("a", "shell:exec", &format!("when {{ {when} }}"));
+    let (on_cd, killed) =
+        (rule("context.input.program == \"cd\""), after("shell:spawn", "output.status: 137"));
+    for (policy, cause) in [
+        (on_cd.clone(), "its own builtin"),
+        (rule(&after("shell:exec", "input.program: \"eval\"")), "its own builtin"),
+        (rule(&killed), "128 plus a signal"),
+    ] {
+        project.configure("", &policy);
+        project.sh("true").fails(cause).exits(125);
+    }
+    let either = rule(&format!("{killed} || {}", after("shell:spawn", "output.status: -1")));
+    for policy in [on_cd.replace("forbid", "permit"), either] {
+        project.configure("", &policy);
+        command(&project, "policy check").succeeds();
+    }
+}

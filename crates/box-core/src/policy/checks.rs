@@ -17,6 +17,9 @@ const OPENS: [FileOperation; 3] =
 /// The fields in which a `*` can only be meant as a wildcard.
 const NAMES: [&str; 5] = ["cwd", "host", "path", "program", "program_path"];
 
+/// What only a shell itself can do, unlike `echo` or `kill`.
+const BUILTINS: [&str; 10] = [".", "alias", "cd", "eval", "exec", "export", "set", "source", "trap", "unset"];
+
 const HTTP_METHODS: [&str; 7] = ["DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT"];
 
 fn unmediated() -> Mistake {
@@ -41,6 +44,13 @@ fn starred(text: &str, is_file: bool) -> Mistake {
         "write a block for each value"
     };
     Mistake::new(format!("\"{text}\" is no pattern: past events match by equality only"), fix)
+}
+
+fn builtin(name: &str) -> Mistake {
+    Mistake::new(
+        format!("\"{name}\" can never match: a shell starts no program for its own builtin"),
+        "write the rule on the files or hosts that it is to guard",
+    )
 }
 
 pub(super) fn rule(rule: &Rule, home: &Path) -> Result<(), Mistake> {
@@ -76,6 +86,11 @@ pub(super) fn rule(rule: &Rule, home: &Path) -> Result<(), Mistake> {
         }
     });
     mistake?;
+    let programs = rule.shape.positive_tests("program");
+    let is_builtin = |test: &&Test| test.is_exact() && BUILTINS.contains(&test.prefix());
+    if let Some(test) = programs.into_iter().find(is_builtin).filter(|_| rule.forbids()) {
+        return Err(builtin(test.prefix()));
+    }
     // A permit that cannot match only denies. A rule for several hosts may list both spellings.
     for field in ["path", "program_path", "cwd"]
         .into_iter()
@@ -128,6 +143,9 @@ pub(super) fn leaf(leaf: &Leaf, home: &Path) -> Result<(), Mistake> {
                 if NAMES.contains(&field) && text.contains('*') {
                     return Err(starred(text, field == "path" && action.is_file()));
                 }
+                if field == "program" && BUILTINS.contains(&text) {
+                    return Err(builtin(text));
+                }
                 let is_path =
                     (field == "path" && action.is_file()) || ["program_path", "cwd"].contains(&field);
                 // What is read or written is the link's target.
@@ -167,8 +185,23 @@ pub(super) fn outcomes(leaf: &Leaf, all: &[Leaf]) -> Result<(), Mistake> {
                 "remove the test of `output.result`: what has failed has no `::response`",
             ));
         }
+        // One that loosens only denies by what it misses.
+        if matches!(sought.action, Some(Action::ShellExec | Action::ShellSpawn))
+            && !sought.loosens
+            && matches!(status_of(sought), Some(129..=159))
+            && !same_action().any(|other| status_of(other) == Some(-1))
+        {
+            return Err(Mistake::new(
+                "a status of 128 plus a signal misses the launch that the signal has ended, which has -1",
+                "look for `output.status: -1` in this rule, in its place or as well",
+            ));
+        }
     }
     Ok(())
+}
+
+fn status_of(sought: &Sought) -> Option<i64> {
+    sought.literals.iter().find(|(name, _)| name == "output.status").and_then(|(_, value)| value.as_int())
 }
 
 /// Values have one spelling, so a literal in any other never matches.
