@@ -22,6 +22,7 @@ fn mistakes_in_the_configuration_are_located() {
         ("\n\n[agent.filesystem]\nwirte = []", 4, "unknown key `wirte`", "`write`"),
         ("[netwrok]", 1, "unknown key `netwrok`", "`network`"),
         ("[agent]\ncommand = \"x\"", 2, "expected a sequence", "brackets"),
+        ("[agent]\ncommand = [\"x\", \"--out=${HOME}/a\"]", 2, "nothing expands `${HOME}`", "its value"),
         ("name = \"a\"\nname = \"b\"", 2, "duplicate key", "keep one"),
         ("name = \"a", 1, "string", "correct it"),
         ("name = \"a/b\"", 1, "not a valid name", "A-Z"),
@@ -90,6 +91,13 @@ fn mistakes_in_the_configuration_are_located() {
         project.write("box.toml", config);
         assert_refused(&project, &format!("box.toml:{line}:"), cause, fix);
     }
+}
+
+#[test]
+fn a_script_in_a_command_keeps_its_variables() {
+    let project =
+        Project::new("[agent]\ncommand = [\"sh\", \"-c\", \"echo ${WORD}\"]\nenv.WORD = \"kept\"\n", "");
+    assert_eq!(project.run(&["run", "--config", "box.toml"]).succeeds(), "kept\n");
 }
 
 #[test]

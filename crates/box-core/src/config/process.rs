@@ -142,7 +142,7 @@ impl Loader<'_> {
         for name in raw.env.keys().chain(&raw.env_pass) {
             self.variable(name)?;
         }
-        let command = self.command(&raw.command)?;
+        let command = self.command(&raw.command, &raw.secrets)?;
         let patterns = |list: &[raw::Text]| -> Result<Vec<_>, LoadError> {
             list.iter().map(|text| self.pattern(text, &[self.base])).collect()
         };
@@ -164,8 +164,28 @@ impl Loader<'_> {
         self.require(text, !text.get_ref().contains('\0'), "it holds a NUL", "remove it")
     }
 
-    pub(super) fn command(&self, written: &[raw::Text]) -> Result<Vec<String>, LoadError> {
+    /// A word with a space in it is taken for a script, which expands its own variables.
+    fn refuse_variables(&self, word: &raw::Text, secrets: &raw::Table<raw::Text>) -> Result<(), LoadError> {
+        let text = word.get_ref();
+        let is_unknown = |name: &&str| {
+            !name.starts_with("OTEL_") && secrets.keys().all(|own| own.get_ref().as_str() != *name)
+        };
+        let mut names = text.split("${").skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
+        let Some(name) = names.find(is_unknown).filter(|_| !text.contains(char::is_whitespace)) else {
+            return Ok(());
+        };
+        let fix = "write its value, run the command by `sh -c`, or name it in an MCP server's `secrets`";
+        Err(self.at(word, Mistake::new(format!("nothing expands `${{{name}}}` here"), fix)))
+    }
+
+    /// `secrets` are filled in when it starts.
+    pub(super) fn command(
+        &self,
+        written: &[raw::Text],
+        secrets: &raw::Table<raw::Text>,
+    ) -> Result<Vec<String>, LoadError> {
         written.iter().try_for_each(|word| self.refuse_nul(word))?;
+        written.iter().skip(1).try_for_each(|word| self.refuse_variables(word, secrets))?;
         let program = written.iter().take(1).map(|word| Ok(word.get_ref().clone()));
         let words = program.chain(written.iter().skip(1).map(|word| self.expand_telemetry(word)));
         let mut command = words.collect::<Result<Vec<_>, _>>()?;

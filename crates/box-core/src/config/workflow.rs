@@ -21,7 +21,8 @@ pub(super) fn built_in() -> BTreeMap<String, StepAgent> {
 impl Loader<'_> {
     pub(super) fn step_agents(&self, table: &raw::Workflow) -> Result<Vec<(String, StepAgent)>, LoadError> {
         let agent = |(name, raw::StepAgent { command, read_only }): (_, &_)| {
-            let agent = StepAgent { command: self.command(command)?, read_only: *read_only };
+            let agent =
+                StepAgent { command: self.command(command, &BTreeMap::new())?, read_only: *read_only };
             Ok((self.name(name, MAX_TABLE_NAME)?, agent))
         };
         table.agents.iter().map(agent).collect()
