@@ -304,6 +304,10 @@ fn each_list_grants_what_it_says() {
         deny_write = ["work/keep"]"#,
     );
     project.sh("ls listed && stat stated/f && echo y > dropbox/new && cat one work/keep/f && echo y > two && rm work/free").succeeds();
+    assert_has(
+        &project.run(&["run", "--config", "box.toml", "--", "true"]).stderr,
+        "can read /usr, ~/project/one; can list ~/project/listed; can stat ~/project/stated\n",
+    );
     for refused in [
         "cat listed/f",
         "ls stated",

@@ -1,6 +1,7 @@
 //! A configuration in a few lines, for the start of a run.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use super::{Config, Right, Role, Source};
 use crate::network::Mode;
@@ -9,6 +10,18 @@ use crate::policy::Unmatched;
 
 /// How many of one kind are named.
 const MAX_NAMED: usize = 4;
+
+const VERBS: [&str; 4] = ["change", "read", "list", "stat"];
+
+/// Its place in [`VERBS`].
+fn rank(right: Right) -> usize {
+    match right {
+        Right::Write => 0,
+        Right::Read | Right::Exec => 1,
+        Right::List => 2,
+        Right::Metadata => 3,
+    }
+}
 
 fn some_of(names: impl IntoIterator<Item = String>) -> Option<String> {
     let names = BTreeSet::from_iter(names);
@@ -25,18 +38,17 @@ impl Config {
     /// Each line's topic and text. If the run is `attended`, there is a person to ask.
     pub fn overview(&self, attended: bool) -> Vec<(&'static str, String)> {
         let (home, grants) = (&self.home.real, &self.agent.grants);
-        let writable = |path| grants.iter().any(|own| own.right == Right::Write && own.path.real == path);
-        let paths = |wanted| {
-            grants
-                .iter()
-                .filter(move |own| writable(own.path.real.clone()) == wanted)
-                .map(|own| spell(&own.path.real, home))
+        // A path is named once, for the most that can be done to it.
+        let most = |path: &Path| {
+            grants.iter().filter(|own| own.path.real.as_path() == path).map(|own| rank(own.right)).min()
         };
-        let files = joined([
-            some_of(paths(true)).map(|list| format!("can change {list}")),
-            some_of(paths(false).chain(self.dev.as_ref().map(|_| "your toolchains".into())))
-                .map(|list| format!("can read {list}")),
-        ]);
+        let files = joined(VERBS.iter().enumerate().map(|(place, verb)| {
+            let paths = grants.iter().filter(|own| most(&own.path.real) == Some(place));
+            let toolchains =
+                (self.dev.is_some() && place == rank(Right::Read)).then(|| "your toolchains".to_owned());
+            some_of(paths.map(|own| spell(&own.path.real, home)).chain(toolchains))
+                .map(|list| format!("can {verb} {list}"))
+        }));
         let network = self.network_for(&Role::Agent, &self.agent);
         let hosts = joined([
             (network.mode == Mode::Open).then(|| "any public host".into()),
