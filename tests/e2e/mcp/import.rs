@@ -104,6 +104,19 @@ fn the_clients_file_changes_only_on_request_with_a_backup() {
 }
 
 #[test]
+fn each_name_of_the_loopback_becomes_the_hosts() {
+    let project = Project::empty();
+    let args =
+        ["http://localhost:81/", "http://127.0.0.1:82/", "http://[::1]:83/", "http://localhost.test:84/"];
+    project.write("~/client.json", json!({"mcpServers": {"a": {"command": "x", "args": args}}}).to_string());
+    project.run(&["mcp", "import", "../client.json"]).succeeds();
+    for host in ["host.box.internal:81", "host.box.internal:82", "host.box.internal:83", "localhost.test:84"]
+    {
+        assert_has(&project.read("box.toml"), &format!("\"{host}\""));
+    }
+}
+
+#[test]
 fn a_file_that_cannot_be_imported_changes_nothing() {
     let project = Project::empty();
     for (text, cause) in [

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use box_core::config::script_of;
+use box_core::host::{HOST_LOOPBACK, after_loopback};
 use box_core::paths::{expand, is_system, resolve_existing, too_broad};
 use box_core::secrecy::{is_secret, secret_in};
 use serde::Deserialize;
@@ -72,10 +73,7 @@ fn host_of(url: &str) -> Option<(&str, &str)> {
 
 /// The host's loopback has another name in a sandbox.
 fn as_reached(place: &str) -> String {
-    let local = ["localhost", "127.0.0.1"]
-        .iter()
-        .find_map(|own| place.strip_prefix(own).filter(|rest| rest.is_empty() || rest.starts_with(':')));
-    local.map_or(place.into(), |port| format!("{}{port}", box_core::host::HOST_LOOPBACK))
+    after_loopback(place).map_or(place.into(), |port| format!("{HOST_LOOPBACK}{port}"))
 }
 
 impl Conversion {
@@ -105,7 +103,7 @@ impl Conversion {
         if let Some((place, _)) = host_of(word) {
             self.push("network", "allow", as_reached(place));
         }
-        if ["://localhost", "@localhost", "127.0.0.1"].iter().any(|local| word.contains(local)) {
+        if ["://localhost", "@localhost", "127.0.0.1", "[::1]"].iter().any(|local| word.contains(local)) {
             self.notices.push("in its sandbox your machine is `host.box.internal`: name that in place of localhost, and in `network.allow`".into());
         }
         let path = expand(word, context.base, context.home);
