@@ -4,7 +4,6 @@ use std::io::IsTerminal;
 use std::os::fd::OwnedFd;
 
 use box_core::text::printable;
-use box_core::undo::Changes;
 use box_core::workbench::{Player, Question};
 use box_sandbox::Channel;
 use nix::sys::termios::{LocalFlags, SetArg, Termios, tcgetattr, tcsetattr};
@@ -56,10 +55,8 @@ impl Run<'_> {
 
     fn changes(&self, summary: bool) -> Result<Vec<String>, Error> {
         let ending = self.journal.end().map_err(box_core::undo::Error::Io)?;
-        if !(ending.has_changes && (summary || ending.has_losses)) {
-            return Ok(Vec::new());
-        }
-        let changes = Changes::open(&self.supervisor.undo_store(), self.records.run())?.cursory();
+        let is_told = summary || ending.has_losses;
+        let Some(changes) = ending.changes.filter(|_| is_told) else { return Ok(Vec::new()) };
         let tally = Tally::new(&changes, &[], &self.caller.cwd);
         let unseen = tally.worktrees.iter().filter(|tree| !self.config.agent.is_granted(tree)).map(|tree| {
             let tree = printable(&tree.to_string_lossy()).into_owned();

@@ -215,11 +215,16 @@ impl Changes {
         !entry.same && (self.cut_off.is_some() || entry.before.or(entry.after).is_some())
     }
 
-    /// Those that were there before the run and are the same now.
-    pub(super) fn as_they_were(&self) -> impl Iterator<Item = &Path> {
+    /// Marks those that were there before the run and are the same now, and returns them.
+    pub(super) fn mark_same(&mut self) -> Vec<PathBuf> {
         let lasting =
             self.entries.iter().filter(|(_, entry)| entry.before.is_some() && entry.after.is_some());
-        lasting.filter(|(path, entry)| self.compare(path, entry).is_none()).map(|(path, _)| &**path)
+        let same = lasting.filter(|(path, entry)| self.compare(path, entry).is_none());
+        let same: Vec<PathBuf> = same.map(|(path, _)| path.clone()).collect();
+        for path in &same {
+            self.entries.get_mut(path).into_iter().for_each(|own| own.same = true);
+        }
+        same
     }
 
     /// Whether refs or an index have changed since the run. `None` if that is not known.

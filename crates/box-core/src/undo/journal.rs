@@ -23,7 +23,8 @@ pub struct Journal(Option<Mutex<Open>>);
 
 #[derive(Default)]
 pub struct Ending {
-    pub has_changes: bool,
+    /// [Cursory](Changes::cursory), and `None` if nothing was noted.
+    pub changes: Option<Changes>,
     pub has_losses: bool,
 }
 
@@ -121,11 +122,10 @@ impl Journal {
     /// Notes how the run has left each path.
     pub fn end(&self) -> io::Result<Ending> {
         let Some(mut open) = self.0.as_ref().map(Mutex::lock) else { return Ok(Ending::default()) };
-        let ending =
-            Ending { has_changes: open.file.is_some(), has_losses: open.has_losses || open.room.has_dropped };
-        let ended = if ending.has_changes { open.end() } else { Ok(()) };
+        let has_losses = open.has_losses || open.room.has_dropped;
+        let ended = if open.file.is_some() { open.end().map(Some) } else { Ok(None) };
         open.file = None;
-        open.failure.take().map_or(ended.map(|()| ending), Err)
+        open.failure.take().map_or(ended.map(|changes| Ending { changes, has_losses }), Err)
     }
 }
 
@@ -257,7 +257,7 @@ impl Open {
         Ok(())
     }
 
-    fn end(&mut self) -> io::Result<()> {
+    fn end(&mut self) -> io::Result<Changes> {
         self.note_strays()?;
         let (paths, mut lines) = (std::mem::take(&mut self.noted), Vec::new());
         let repositories: HashSet<_> = paths.keys().filter_map(|path| repository::around(path)).collect();
@@ -281,9 +281,9 @@ impl Open {
             repositories.into_iter().map(|own| Line::Repository(own.clone().into(), repository::state(&own))),
         );
         self.write(lines.into_iter().chain([Line::End]))?;
-        let changes = Changes::open(&self.room.store, &self.run).map_err(io::Error::other)?.cursory();
-        self.write(changes.as_they_were().map(|path| Line::Same(path.to_owned().into())))?;
+        let mut changes = Changes::open(&self.room.store, &self.run).map_err(io::Error::other)?.cursory();
+        self.write(changes.mark_same().into_iter().map(|path| Line::Same(path.into())))?;
         self.shelf.note_sizes(self.room.own);
-        Ok(())
+        Ok(changes)
     }
 }

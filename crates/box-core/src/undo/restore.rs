@@ -131,7 +131,7 @@ impl Changes {
             let set = look(path).filter(|own| own.metadata.is_dir()).map_or(Ok(()), |own| own.set_mode(mode));
             done.left.extend(set.err().map(|error| (path.into(), error.into())));
         }
-        done.is_reversible = work.journal.end()?.has_changes;
+        done.is_reversible = work.journal.end()?.changes.is_some();
         Ok(done)
     }
 }
