@@ -21,16 +21,14 @@ pub(super) struct Permits<'a> {
     held: Vec<Permit>,
     /// The first change that it needs. The others are in the same grant.
     change: Option<(FileOperation, PathBuf)>,
-    /// Where it writes a file with a secret's name that is not the user's.
-    making: Vec<PathBuf>,
-    /// Whether it touches one that is the user's, and so may be moving that.
-    touches_users: bool,
+    /// Each path with a secret's name that it touches, and whether it writes there.
+    secrets: Vec<(PathBuf, bool)>,
 }
 
 impl<'a> Call<'a> {
     pub(super) fn permits(&'a self) -> Result<Permits<'a>> {
         self.confirm()?;
-        Ok(Permits { call: self, held: Vec::new(), change: None, making: Vec::new(), touches_users: false })
+        Ok(Permits { call: self, held: Vec::new(), change: None, secrets: Vec::new() })
     }
 
     /// Records and explains a refusal that no policy can lift.
@@ -141,13 +139,22 @@ impl Permits<'_> {
             mediator.before_change(path);
             self.change.get_or_insert_with(|| (operation, path.to_owned()));
         }
-        if let Some(secrets) = mediator.rules.secrets.as_ref().filter(|own| own.is_named(path)) {
-            let is_users = secrets.holds(path);
-            self.touches_users |= is_users;
+        if mediator.rules.secrets.as_ref().is_some_and(|own| own.is_named(path)) {
             let writes = matches!(operation, FileOperation::WriteContent | FileOperation::SetPermissions);
-            self.making.extend((writes && !is_users).then(|| path.to_owned()));
+            self.secrets.push((path.to_owned(), writes));
         }
         Ok(())
+    }
+
+    /// The files with a secret's name that it writes. None if it touches one of the user's, which it may be moving.
+    fn making(&self) -> Vec<PathBuf> {
+        let Some(users) = &self.call.mediator.rules.secrets else { return Vec::new() };
+        let written = self.secrets.iter().filter(|(_, writes)| *writes);
+        let written: Vec<PathBuf> = written.map(|(path, _)| path.clone()).collect();
+        if written.is_empty() || self.secrets.iter().any(|(path, _)| users.holds(path)) {
+            return Vec::new();
+        }
+        written
     }
 
     /// Acts, and logs the outcome before the caller can see the result.
@@ -158,11 +165,9 @@ impl Permits<'_> {
         {
             return Err(self.call.refuse(*operation, path, reason));
         }
+        let making = self.making();
         let result = act()?;
-        self.making
-            .iter()
-            .filter(|_| !self.touches_users)
-            .for_each(|path| self.call.mediator.follow_secret(path));
+        making.iter().for_each(|path| self.call.mediator.follow_secret(path));
         for permit in std::mem::take(&mut self.held) {
             permit.finish(outcome).map_err(|denial| self.call.explain(&denial))?;
         }
