@@ -65,7 +65,12 @@ impl Host {
     }
 
     pub fn with_port(&self, port: u16) -> String {
-        if self.0.contains(':') { format!("[{self}]:{port}") } else { format!("{self}:{port}") }
+        format!("{}:{port}", self.in_url())
+    }
+
+    /// The start of a URL, without the default port.
+    pub fn https_origin(&self, port: u16) -> String {
+        format!("https://{}", if port == 443 { self.in_url() } else { self.with_port(port) })
     }
 }
 

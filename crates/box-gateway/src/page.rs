@@ -32,8 +32,8 @@ impl Page {
     /// Exactly what is decided.
     pub fn url(&self) -> String {
         let Self { to, path, query } = self;
-        let place = if to.port == 443 { to.host.in_url() } else { to.host.with_port(to.port) };
-        format!("https://{place}{path}{}{query}", if query.is_empty() { "" } else { "?" })
+        let origin = to.host.https_origin(to.port);
+        format!("{origin}{path}{}{query}", if query.is_empty() { "" } else { "?" })
     }
 
     /// The browser has the user's cookies, so it is always a question, and any forbid on the request stops it.

@@ -96,8 +96,7 @@ impl TokenRequest {
         let body = Limited::new(body, MAX_BODY).collect().await.ok().map(|whole| whole.to_bytes());
         let body = body.ok_or(Refusal::BadReply("a reply with tokens is cut off, or over 64 KiB"))?;
         let (to, path) = (&outbound.route.to, outbound.head.uri.path());
-        let authority = to.host.with_port(to.port);
-        let url = format!("https://{}{}", authority.strip_suffix(":443").unwrap_or(&authority), self.renewal);
+        let url = format!("{}{}", to.host.https_origin(to.port), self.renewal);
         let tokens = serde_json::from_slice(&body)
             .ok()
             .and_then(|reply| Tokens::new(url, self.json, self.fields, reply));
