@@ -8,7 +8,16 @@ pub fn time() {
         project.sh(&format!("mkdir made; for n in $(seq {files}); do echo $n > made/$n; done")).succeeds();
         project
     });
-    for command in ["policy check", "policy show", "policy replay", "policy learn", "diff", "log --verify", "workflow list", "doctor"] {
+    for command in [
+        "policy check",
+        "policy show",
+        "policy replay",
+        "policy learn",
+        "diff",
+        "log --verify",
+        "workflow list",
+        "doctor",
+    ] {
         println!(" box {command}");
         let script = format!("box --config box.toml {command} > /dev/null");
         let times = interleaved(2, 5, drop, |index| drop(projects[index].outside(&script).succeeds()));

@@ -63,9 +63,14 @@ pub fn time(spinners: usize, scale: usize) {
     project.outside(&format!("python3 fixtures.py {scale}; {setup}")).succeeds();
     let mut shells = vec![Running::new(&mut project.command("bash"))];
     // srt is bubblewrap once it has started.
-    shells.push(Running::new(project.command("sh").args(["-c", &format!("exec {BUBBLEWRAP} --bind . $PWD --tmpfs /var/tmp --setenv TMPDIR /var/tmp bash")])));
+    shells.push(Running::new(project.command("sh").args([
+        "-c",
+        &format!("exec {BUBBLEWRAP} --bind . $PWD --tmpfs /var/tmp --setenv TMPDIR /var/tmp bash"),
+    ])));
     let landlock = "[containment]\nmode = \"landlock\"";
-    for (name, policy, more) in [("plain", "", ""), ("hiding", HIDE_SECRETS, ""), ("landlock", HIDE_SECRETS, landlock)] {
+    for (name, policy, more) in
+        [("plain", "", ""), ("hiding", HIDE_SECRETS, ""), ("landlock", HIDE_SECRETS, landlock)]
+    {
         let grants = format!("read = [\".\", \"{}\"]\nwrite = [\".\"]\n{more}", toolchain.display());
         project.write(
             &format!("{name}.toml"),
@@ -98,7 +103,9 @@ pub fn time(spinners: usize, scale: usize) {
 pub fn undo() {
     let project = Project::empty().with_path(&format!("{}/bin", TOOLCHAIN.display()));
     project.write("fixtures.py", FIXTURES);
-    project.outside("python3 fixtures.py 1; tar cf files.tar repository; echo target > .gitignore").succeeds();
+    project
+        .outside("python3 fixtures.py 1; tar cf files.tar repository; echo target > .gitignore")
+        .succeeds();
     let names = ["off", "on"];
     project.write("off.toml", "name = \"off\"\npresets = [\"dev\"]\nundo.max_size = \"0MiB\"");
     project.write("on.toml", "name = \"on\"\npresets = [\"dev\"]");

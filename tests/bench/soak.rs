@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 use crate::memory;
 use crate::support::mock::{Mock, NETWORK, reply};
 use crate::support::processes::supervisor_of;
-use crate::support::{Project, eventually};
+use crate::support::{PERMIT_PROGRAMS, Project, eventually};
 
 const TOKEN: &str = "sk-soak-Zq5f2b8c91Lm7Xw3RtQp0aVd6Hy4";
 /// With small stores, so that they fill up early.
@@ -44,7 +44,12 @@ type Tally = Arc<[AtomicUsize; 4]>;
 fn sample(project: &Project, supervisor: Pid) -> [f64; 4] {
     let entries = |name| std::fs::read_dir(format!("/proc/{supervisor}/{name}")).unwrap().count() as f64;
     let disk = project.outside("du -sk ~/.local/state/box 2>/dev/null | cut -f1").succeeds();
-    [memory(supervisor, "VmRSS"), entries("fd"), entries("task"), disk.trim().parse::<f64>().unwrap() / 1024.0]
+    [
+        memory(supervisor, "VmRSS"),
+        entries("fd"),
+        entries("task"),
+        disk.trim().parse::<f64>().unwrap() / 1024.0,
+    ]
 }
 
 pub fn run() {
@@ -58,7 +63,8 @@ pub fn run() {
     let (port, project) = (api.port.to_string(), Project::empty().with_mocks().env("API_TOKEN", TOKEN));
     let config = format!("{NETWORK}{}", CONFIG.replace("PORT", &port));
     let edit = |edition: usize| {
-        project.write("next.dw", crate::support::PERMIT_PROGRAMS.to_owned() + &POLICY.replace("EDITION", &edition.to_string()));
+        let rules = POLICY.replace("EDITION", &edition.to_string());
+        project.write("next.dw", [PERMIT_PROGRAMS, &rules].concat());
         std::fs::rename(project.at("next.dw"), project.at("policy.dw")).unwrap();
     };
     project.configure(&config, "");
@@ -68,7 +74,11 @@ pub fn run() {
 
     // The records are counted as they come, since rotation takes them away.
     let mut log = project.command("box");
-    let mut log = log.args(["log", "--config", "box.toml", "--json", "--follow"]).stdout(Stdio::piped()).spawn().unwrap();
+    let mut log = log
+        .args(["log", "--config", "box.toml", "--json", "--follow"])
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
     let (lines, tally) = (BufReader::new(log.stdout.take().unwrap()).lines(), recorded.clone());
     std::thread::spawn(move || {
         for line in lines.map(Result::unwrap) {
@@ -90,9 +100,16 @@ pub fn run() {
         samples.push(sample(&project, supervisor));
     }
     project.write("stop", "");
-    let done: Vec<usize> = load.finish().succeeds().split_whitespace().map(|own| own.parse().unwrap()).collect();
+    let done: Vec<usize> =
+        load.finish().succeeds().split_whitespace().map(|own| own.parse().unwrap()).collect();
     let count = |tally: &Tally| tally.each_ref().map(|own| own.load(SeqCst));
-    println!("  {} builds, {} MCP calls, {} requests, {} reloads and killed clients", done[0], done[1], done[2], samples.len());
+    println!(
+        "  {} builds, {} MCP calls, {} requests, {} reloads and killed clients",
+        done[0],
+        done[1],
+        done[2],
+        samples.len()
+    );
 
     let quarters = |measure: usize| {
         let most = |own: &[[f64; 4]]| own.iter().map(|sample| sample[measure]).fold(0.0, f64::max);
@@ -103,7 +120,9 @@ pub fn run() {
     }
     std::thread::sleep(TURN);
     println!("  served {:?}, recorded {:?}", count(&served), count(&recorded));
-    eventually("the records have every request and call", || count(&recorded)[0] == done[2] && count(&recorded)[2] == done[1]);
+    eventually("the records have every request and call", || {
+        count(&recorded)[0] == done[2] && count(&recorded)[2] == done[1]
+    });
     log.kill().and_then(|()| log.wait()).unwrap();
     assert_eq!(count(&served)[0], done[2]);
     // A killed client can have had one request permitted that never arrived.

@@ -89,14 +89,20 @@ pub fn time() {
         ("srt", peer(&peers::srt(&bare))),
         ("box, no files", peer("box run --")),
     ];
-    commands.extend(configured.iter().map(|(name, own)| (*name, command(own, "box run --config box.toml -- /bin/true"))));
+    commands.extend(
+        configured.iter().map(|(name, own)| (*name, command(own, "box run --config box.toml -- /bin/true"))),
+    );
     commands.extend([
-        ("box, 20 rules, 300,000 files", command(&large, "box run --config large.toml --name large -- /bin/true")),
+        (
+            "box, 20 rules, 300,000 files",
+            command(&large, "box run --config large.toml --name large -- /bin/true"),
+        ),
         ("no files there: dev and claude-code", with_presets(&large)),
     ]);
     // A shell waits in the container, so that entering that is not timed.
     let contained = project(16, true).on_host(host::CONTAINER);
-    let each = "while read _; do box run --config box.toml -- /bin/true </dev/null 2>/dev/null; echo $?; done";
+    let each =
+        "while read _; do box run --config box.toml -- /bin/true </dev/null 2>/dev/null; echo $?; done";
     let mut shell = Running::new(contained.command("sh").args(["-c", each]));
     // The pause lets the last supervisor leave and the kernel free its namespaces, so each start is cold.
     let pause = |_| std::thread::sleep(Duration::from_millis(30));
