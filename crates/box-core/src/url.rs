@@ -1,20 +1,30 @@
 //! The one spelling of a URL's path that policy sees.
 
-/// Decodes unreserved escapes and removes dot segments.
-pub fn canonical(written: &str) -> Result<String, &'static str> {
-    let mut pieces = written.strip_prefix('/').ok_or("its path does not start with `/`")?.split('%');
-    let mut decoded = pieces.next().unwrap_or_default().to_owned();
+/// With unreserved escapes decoded and the others in capitals, which means the same to any server. Also whether all were well formed.
+pub fn unescaped(written: &str) -> (String, bool) {
+    let mut pieces = written.split('%');
+    let (mut decoded, mut is_sound) = (pieces.next().unwrap_or_default().to_owned(), true);
     for piece in pieces {
-        // Decoding around a malformed escape could make a new one.
         let escape =
             piece.split_at_checked(2).filter(|(digits, _)| digits.bytes().all(|b| b.is_ascii_hexdigit()));
-        let (digits, rest) = escape.ok_or("its path has a bad `%` escape")?;
+        is_sound &= escape.is_some();
+        let (digits, rest) = escape.unwrap_or(("", piece));
         match u8::from_str_radix(digits, 16) {
             Ok(byte) if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) => decoded.push(byte.into()),
             _ => decoded.extend(["%", &digits.to_ascii_uppercase()]),
         }
         decoded.push_str(rest);
     }
+    (decoded, is_sound)
+}
+
+/// Decodes unreserved escapes and removes dot segments.
+pub fn canonical(written: &str) -> Result<String, &'static str> {
+    // Decoding around a malformed escape could make a new one.
+    let (mut decoded, true) = unescaped(written.strip_prefix('/').ok_or("its path does not start with `/`")?)
+    else {
+        return Err("its path has a bad `%` escape");
+    };
     if !decoded.split('/').any(|segment| segment == "." || segment.contains("..")) {
         decoded.insert(0, '/');
         return Ok(decoded);
@@ -38,14 +48,22 @@ pub fn canonical(written: &str) -> Result<String, &'static str> {
 
 /// The other paths that servers commonly take a canonical one for. No rule may be avoided by one of them.
 pub fn aliases(path: &str) -> Vec<String> {
-    if !path.contains("//") && !path.contains("%2F") {
+    if !path.contains("//") && !path.contains(['%', ';', '\\']) {
         return Vec::new();
     }
     let merge = |path: &str| {
         let segments = path.split_inclusive('/').skip(1).filter(|segment| !matches!(*segment, "/" | "./"));
         ["/"].into_iter().chain(segments).collect::<String>()
     };
-    let mut aliases = vec![merge(path), merge(&path.replace("%2F", "/"))];
+    let decode = |path: &str| {
+        let one = |path: String, own: char| path.replace(&format!("%{:02X}", own as u8), &own.to_string());
+        "!$&'()*+,/:;=@\\".chars().fold(path.to_owned(), one).replace('\\', "/")
+    };
+    // Servlet containers drop a segment's parameters.
+    let bare: Vec<_> = path.split('/').map(|segment| segment.split(';').next().unwrap_or_default()).collect();
+    let readings = [path.into(), path.replace("%2F", "/"), decode(path), decode(&bare.join("/"))];
+    let mut aliases = Vec::from(readings.map(|own: String| merge(&own)));
+    aliases.sort();
     aliases.dedup();
     aliases.retain(|alias| alias != path);
     aliases

@@ -119,12 +119,14 @@ impl Client {
         let brokered = server.map(|(_, broker)| Brokered(broker()));
         let chunked = head.headers.contains_key(TRANSFER_ENCODING);
         let aliases = canonical::rewrite(&mut head, &to)?;
+        // It goes on as it was written, which a signature may cover.
+        let (query, _) = box_core::url::unescaped(head.uri.query().unwrap_or_default());
         let mut described = HttpRequest {
             host: &to.host,
             port: to.port,
             method: head.method.as_str(),
             path: head.uri.path(),
-            query: head.uri.query().unwrap_or_default(),
+            query: &query,
             body_bytes: upload.known_bytes(),
             intercepted: encrypted,
         };

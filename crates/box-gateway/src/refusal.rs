@@ -26,6 +26,9 @@ const LINGER: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Refusal {
+    /// The client must begin a new session, or log in.
+    #[error("box: the MCP server answered {0} when asked for its tools")]
+    Listing(StatusCode, Option<HeaderValue>),
     #[error("{0}")]
     Connection(Denial),
     #[error("http:request gate: {0}")]
@@ -87,6 +90,7 @@ impl Refusal {
         match self {
             Self::Connection(_) | Self::Request(_) | Self::Compressed => StatusCode::FORBIDDEN,
             Self::Frame(_) | Self::Broker { .. } => StatusCode::FORBIDDEN,
+            Self::Listing(status, _) => *status,
             Self::Late => StatusCode::GATEWAY_TIMEOUT,
             Self::Challenge(_) => StatusCode::UNAUTHORIZED,
             Self::Malformed(_) | Self::Unparsed(_) | Self::Upload(UploadError::Broken) => {
@@ -112,6 +116,9 @@ impl Refusal {
             "text/plain; charset=utf-8"
         };
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+        if let Self::Listing(_, Some(challenge)) = self {
+            headers.insert(WWW_AUTHENTICATE, challenge.clone());
+        }
         let rule = match self {
             Self::Connection(denial) | Self::Request(denial) | Self::Challenge(denial) => denial.rule(),
             Self::Compressed => "credential",

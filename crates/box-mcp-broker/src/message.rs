@@ -56,6 +56,8 @@ pub(crate) enum Unreadable {
     Ambiguous(&'static str),
     #[error("`{0}` is missing or has the wrong type")]
     Invalid(&'static str),
+    #[error("its `uri` has a plainer spelling, which a rule could be meant for. Send that")]
+    Respelled,
     #[error("its headers name another method or item than its body does")]
     Disowned,
     #[error("its id is in use, or 10,000 requests are unanswered")]
@@ -73,6 +75,10 @@ impl Unreadable {
 }
 
 pub(crate) fn id(members: &Members, name: &'static str) -> Result<Option<RequestId>, Unreadable> {
+    // As a tree, it could take a hundred times its size.
+    if members.raw(name)?.is_some_and(|own| own.get().starts_with(['[', '{'])) {
+        return Err(Unreadable::Invalid(name));
+    }
     match members.get::<serde_json::Value>(name)? {
         None => Ok(None),
         Some(serde_json::Value::String(id)) => Ok(Some(RequestId::String(id.into()))),
@@ -81,6 +87,20 @@ pub(crate) fn id(members: &Members, name: &'static str) -> Result<Option<Request
             Ok(Some(RequestId::Number(id.ok_or(Unreadable::Invalid(name))?)))
         }
     }
+}
+
+/// Whether a server's URL parser would leave its scheme and path as they are.
+fn is_plain(uri: &str) -> bool {
+    let place = uri.split(['?', '#']).next().unwrap_or_default();
+    let (scheme, rest) = place.split_once(':').unwrap_or(("", place));
+    let rest = rest.to_ascii_lowercase().replace("%2f", "/");
+    let is_plain_file = rest.starts_with("//") && !rest.starts_with("//localhost/") && !rest.contains('\\');
+    uri.trim() == uri
+        && !uri.contains(char::is_control)
+        && !scheme.contains(char::is_uppercase)
+        && box_core::url::unescaped(place).0.eq_ignore_ascii_case(place)
+        && !rest.split(['/', '\\']).any(|segment| matches!(segment, "." | ".."))
+        && (scheme != "file" || is_plain_file)
 }
 
 impl<'a> Frame<'a> {
@@ -146,6 +166,9 @@ impl<'a> Entry<'a> {
             let item = ITEM_METHODS.iter().find(|(own, ..)| *own == method);
             let item =
                 item.map(|(_, parameter, field)| Ok((*field, params.required(parameter)?))).transpose()?;
+            if item.as_ref().is_some_and(|(field, uri): &(&str, String)| *field == "uri" && !is_plain(uri)) {
+                return Err(Unreadable::Respelled);
+            }
             Ok(Message::Call(Call { method, item, arguments: params.get("arguments")?, params }))
         };
         Self { text, id, message: read() }
@@ -195,6 +218,13 @@ mod tests {
             (r#"{"id":1,"method":"ping"}{"id":2,"method":"tools/call"}"#, Unreadable::NotJson),
             (r#"[[{"id":1,"method":"tools/call"}]]"#, Unreadable::NotJson),
             ("[]", Unreadable::BatchSize),
+            (r#"{"id":[[0]],"method":"ping"}"#, Unreadable::Invalid("id")),
+            (
+                r#"{"id":1,"method":"resources/read","params":{"uri":"file:///a/../b"}}"#,
+                Unreadable::Respelled,
+            ),
+            (r#"{"id":1,"method":"resources/read","params":{"uri":"FILE:///b"}}"#, Unreadable::Respelled),
+            (r#"{"id":1,"method":"resources/read","params":{"uri":"file:///%62"}}"#, Unreadable::Respelled),
         ] {
             let frame = Frame::parse(line.as_bytes(), true);
             assert_eq!(frame.entries[0].message.as_ref().err(), Some(&fault), "{line}");

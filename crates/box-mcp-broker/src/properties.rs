@@ -12,7 +12,9 @@ pub fn frames(bytes: &[u8]) {
         assert_eq!(memchr::memchr(b'\n', line), Some(line.len() - 1));
         for entry in Frame::parse(line, true).entries {
             // That parser refuses lone surrogates, huge numbers and deep nesting, which a server is free to do.
-            let (Ok(message), Ok(read)) = (entry.message, serde_json::from_str::<Value>(entry.text)) else { continue };
+            let (Ok(message), Ok(read)) = (entry.message, serde_json::from_str::<Value>(entry.text)) else {
+                continue;
+            };
             assert_eq!(serde_json::json!(entry.id), read["id"]);
             assert!(!entry.text.contains('\r'));
             let Message::Call(call) = message else {

@@ -229,7 +229,10 @@ fn the_trust_store_cannot_be_changed_from_inside() {
 
 #[test]
 fn a_forbid_holds_for_each_common_reading_of_a_request() {
-    let rule = forbid("http:request", r#"input.method == "DELETE" || input.path == "/admin/users""#);
+    let rule = forbid(
+        "http:request",
+        r#"input.method == "DELETE" || input.path == "/admin/users" || input.path == "/@a/b:c" || input.query like "*force*""#,
+    );
     let (api, project) = (Mock::ok(), networked(NETWORK, &rule));
     let url = api.url("api.test");
     for request in [
@@ -237,6 +240,10 @@ fn a_forbid_holds_for_each_common_reading_of_a_request() {
         "/x/../admin/users",
         "//admin//users",
         "/admin%2Fusers",
+        "/admin%5Cusers",
+        "/admin\\;x/users",
+        "/%40a/b%3Ac",
+        "/x?%66orce",
         "/x -H 'X-HTTP-Method-Override: delete'",
     ] {
         assert_has(&curl(&project, &format!("--path-as-is {url}{request}")), "x-box-rule: no");

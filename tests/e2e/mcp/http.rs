@@ -161,3 +161,31 @@ fn a_stream_that_stalls_or_ends_early_gives_the_client_an_error_and_a_login_pass
     assert_has(&post("/register", r#"{"redirect_uris": []}"#), "mine");
     assert_has(&post("/register", r#"{"redirect_uris": [], "Method": "tools/call"}"#), "MCP frame refused");
 }
+
+#[test]
+fn neither_a_byte_order_mark_nor_a_form_takes_a_stream_past_the_broker() {
+    let api = Mock::new(|_| {
+        let hidden = r#"{"jsonrpc":"2.0","id":9,"method":"sampling/createMessage"}"#;
+        let plain = r#"{"jsonrpc":"2.0","method":"notifications/message"}"#;
+        let mut response =
+            reply(200, format!(": hi\n\n\u{feff}data: /\ndata: {hidden}\n\ndata: {plain}\n\n"));
+        response.headers_mut().insert("content-type", "text/event-stream".try_into().unwrap());
+        response
+    });
+    let (project, url) = (project(&api), api.url("api.test"));
+    // What is left of that event is not JSON to any client.
+    let heard = project.sh(&format!("curl -s {url}/events")).succeeds();
+    assert!(heard.contains("notifications/message") && !heard.contains('\u{feff}'), "{heard}");
+    assert_has(&project.sh(&format!("curl -s -X GET -d a {url}/events")).succeeds(), "MCP frame refused");
+}
+
+#[test]
+fn a_session_that_has_ended_is_not_reported_as_a_denial() {
+    let api = Mock::new(|_| reply(404, ""));
+    let post = format!(
+        "curl -si -H 'content-type: application/json' -d '{}' {}/mcp",
+        call("read", "/a"),
+        api.url("api.test")
+    );
+    assert_has(&project(&api).sh(&post).succeeds(), "HTTP/2 404");
+}

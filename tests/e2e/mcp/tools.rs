@@ -106,6 +106,16 @@ fn history_remembers_a_tools_arguments_and_result_across_a_restart() {
     assert_has(&pay(50.0, json!({"isError": true})), "isError");
     assert_has(&pay(1.0, json!({"structuredContent": {"flagged": "yes"}})), "does not fit its schema");
     assert_has(&pay(4.5, json!({"structuredContent": {"flagged": false}})), "false");
+    for (result, answer) in
+        [(json!({"structuredContent": {"flagged": true}}), "apart from its call"), (json!("plain"), "plain")]
+    {
+        let mut session = wrap(&project, "my-tools");
+        assert_has(
+            &super::call(&mut session, "tasks/result", json!({"arguments": {"result": result}})).to_string(),
+            answer,
+        );
+        session.finish().succeeds();
+    }
     project.sh("touch file").succeeds();
     assert_has(&pay(5.0, json!({"structuredContent": {"flagged": true}})), "true");
     project.sh("touch file").fails("[policy: flagged]").exits(1);

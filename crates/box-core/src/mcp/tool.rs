@@ -76,7 +76,7 @@ impl ToolRules {
     pub fn request(&self, arguments: Option<&str>) -> Request {
         let read = || {
             let given = match arguments.filter(|_| self.input != Type::Record(Default::default())) {
-                Some(text) => serde_json::from_str(text).map_err(|error| error.to_string())?,
+                Some(text) => tree(text)?,
                 None => Json::Object(Default::default()),
             };
             self.input.value(&given).map_err(|misfit| misfit.to_string())
@@ -108,7 +108,7 @@ impl ToolRules {
         let Some(text) = structured.filter(|_| self.structured != Type::Record(Default::default())) else {
             return permit.finish_with(Kind::Response, output);
         };
-        match serde_json::from_str(text).ok().and_then(|json| self.structured.value(&json).ok()) {
+        match tree(text).ok().and_then(|json| self.structured.value(&json).ok()) {
             Some(value) => {
                 output.set("structured", value);
                 permit.finish_with(Kind::Response, output)
@@ -120,4 +120,19 @@ impl ToolRules {
             ))),
         }
     }
+}
+
+/// Each value in a tree takes about a hundred bytes, however short it is written, so their number is limited.
+fn tree(text: &str) -> Result<Json, String> {
+    const MAX_VALUES: usize = 500_000;
+    let (mut quoted, mut escaped) = (false, false);
+    let starts_value = |&byte: &u8| {
+        quoted ^= byte == b'"' && !escaped;
+        escaped = byte == b'\\' && !escaped;
+        !quoted && matches!(byte, b',' | b'[' | b'{')
+    };
+    if text.len() > MAX_VALUES && text.bytes().filter(starts_value).count() > MAX_VALUES {
+        return Err("they have more than 500,000 values".into());
+    }
+    serde_json::from_str(text).map_err(|error| error.to_string())
 }

@@ -79,6 +79,14 @@ impl Policy {
             || self.seeks(action, |sought| sought.members_of("input").any(|own| own == field))
     }
 
+    /// Whether a rule looks into the results of some tool of this server.
+    pub fn uses_results_of(&self, server: &str) -> bool {
+        let looks = |tool| {
+            self.seeks(Action::Tool(tool), |sought| sought.members_of("output.structured").next().is_some())
+        };
+        self.tools_in(server).any(looks)
+    }
+
     pub(crate) fn uses_result(&self, action: Action, field: &str) -> bool {
         self.seeks(action, |sought| sought.members_of("output.structured").any(|own| own == field))
     }

@@ -7,6 +7,8 @@ use memchr::memchr2;
 
 use crate::reply::{Reply, ReplyError};
 
+const MARK: &[u8] = "\u{feff}".as_bytes();
+
 pub(super) struct Events {
     body: Reply,
     buffer: BytesMut,
@@ -53,8 +55,14 @@ impl Events {
 
 impl Event {
     fn lines(&self) -> impl Iterator<Item = &[u8]> {
-        let text = self.0.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.0);
-        text.split(|byte| matches!(byte, b'\r' | b'\n')).filter(|line| !line.is_empty())
+        let text = self.0.strip_prefix(MARK).unwrap_or(&self.0);
+        text.split(|byte| matches!(byte, b'\r' | b'\n'))
+            .filter(|line| !line.is_empty() && !line.starts_with(MARK))
+    }
+
+    /// A client skips the mark only at the start of a stream, so it could read this event otherwise.
+    pub fn is_marked(&self) -> bool {
+        self.0.starts_with(MARK)
     }
 
     pub fn has_id(&self) -> bool {

@@ -176,7 +176,8 @@ impl Brokered {
                 .any(|key| ["method", "id", "jsonrpc"].iter().any(|own| key.eq_ignore_ascii_case(own)));
             (members.contains_key("redirect_uris") && !is_message).then_some(())
         };
-        Ok(is_encoded(headers) || !(is_form || (frame.len() < MAX_REGISTRATION && registers().is_some())))
+        let logs_in = is_form || (frame.len() < MAX_REGISTRATION && registers().is_some());
+        Ok(outbound.head.method != hyper::Method::POST || is_encoded(headers) || !logs_in)
     }
 
     /// Sends what the broker lets through of the request.
@@ -197,11 +198,21 @@ impl Brokered {
             })
             .await
         {
-            failure = outbound.post(question, self).await.err();
+            failure = match outbound.post(question, self).await {
+                Ok(head) if matches!(head.status.as_u16(), 401 | 404) => {
+                    let challenge = head.headers.get(hyper::header::WWW_AUTHENTICATE).cloned();
+                    Some(Refusal::Listing(head.status, challenge))
+                }
+                posted => posted.err(),
+            };
         }
         // It says more than that the tools could not be listed.
-        if let Some(refusal @ (Refusal::Unreachable(_) | Refusal::Connection(_) | Refusal::Secret(_))) =
-            failure
+        if let Some(
+            refusal @ (Refusal::Unreachable(_)
+            | Refusal::Connection(_)
+            | Refusal::Secret(_)
+            | Refusal::Listing(..)),
+        ) = failure
         {
             return Err(refusal.into());
         }
@@ -295,6 +306,7 @@ impl Brokered {
                 None => Onward::Unchanged,
             };
             let bytes = match onward {
+                Onward::Unchanged if event.is_marked() => event.with(event.message().as_deref()),
                 Onward::Unchanged => event.0,
                 Onward::Changed(message) => event.with(Some(&message)),
                 Onward::Nothing => event.with(None),

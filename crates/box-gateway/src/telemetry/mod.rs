@@ -29,7 +29,7 @@ pub struct Telemetry {
     origin: Arc<Origin>,
     mailboxes: Vec<Arc<Mailbox>>,
     /// One export is decoded at a time, since it can grow a hundredfold.
-    decoding: tokio::sync::Mutex<()>,
+    decoding: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Telemetry {

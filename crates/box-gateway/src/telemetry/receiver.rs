@@ -36,10 +36,10 @@ impl Telemetry {
             (None, _) => Err((StatusCode::NOT_FOUND, "POST to /v1/traces, /v1/logs or /v1/metrics")),
             (_, None) => Err(TOO_LARGE),
             (Some(signal), Some(body)) => {
-                let (_turn, this) = (self.decoding.lock().await, self.clone());
-                tokio::task::spawn_blocking(move || this.take(signal, body, is_json, is_gzip))
-                    .await
-                    .map_err(|_| Refusal::Stopping)?
+                // The turn goes with the work, which outlives a client that hangs up.
+                let (turn, this) = (self.decoding.clone().lock_owned().await, self.clone());
+                let take = move || (this.take(signal, body, is_json, is_gzip), turn).0;
+                tokio::task::spawn_blocking(take).await.map_err(|_| Refusal::Stopping)?
             }
         };
         let (status, kind, body) = match taken {

@@ -48,8 +48,11 @@ impl Session {
                 return None;
             }
         };
-        let given =
-            frame.calls().find_map(|(_, call)| call.params.get::<Json>("_meta").ok()?).unwrap_or_default();
+        let given = frame.calls().find_map(|(_, call)| {
+            let meta = call.params.raw("_meta").ok()?.filter(|own| own.get().len() <= MAX_META)?;
+            serde_json::from_str::<Json>(meta.get()).ok()
+        });
+        let given = given.unwrap_or_default();
         let context: serde_json::Map<_, _> =
             CONTEXT.iter().filter_map(|&key| Some((key.into(), given.get(key)?.clone()))).collect();
         let context =
@@ -102,3 +105,6 @@ impl Session {
         self.listed.notify_all();
     }
 }
+
+/// A larger one is not read, since as a tree it could take a hundred times its size.
+const MAX_META: usize = 64 << 10;

@@ -20,6 +20,8 @@ enum Withheld {
     Unreadable(#[from] Unreadable),
     #[error("box: {0}")]
     Unpinned(String),
+    #[error("box: a rule needs this server's results, and this one came apart from its call")]
+    Detached,
 }
 
 impl Withheld {
@@ -73,7 +75,7 @@ impl Session {
                 }
             }
         }
-        if self.decide_input_requests(&call.params).is_err() {
+        if self.check_detached(&call.params).is_err() || self.decide_input_requests(&call.params).is_err() {
             return sorting.answer(None);
         }
         match (id, call.method.as_str()) {
@@ -161,6 +163,18 @@ impl Session {
         open.siblings.into_iter().for_each(|refusal| sorting.add(refusal));
     }
 
+    /// A task's result, or one on a resumed stream, has no call that it could be logged for.
+    fn check_detached(&self, members: &Members) -> Result<(), Withheld> {
+        if !self.server.actor.policy().uses_results_of(&self.server.name) {
+            return Ok(());
+        }
+        let inner = Members::of(members.raw("result")?)?;
+        members
+            .raw("structuredContent")?
+            .or(inner.raw("structuredContent")?)
+            .map_or(Ok(()), |_| Err(Withheld::Detached))
+    }
+
     /// Logs the response before its content can be used. Returns the message if it has to change.
     ///
     /// A result is known by its shape, so that no choice of id or stream avoids this.
@@ -171,6 +185,9 @@ impl Session {
         open: &mut Open,
     ) -> Result<Option<Vec<u8>>, Withheld> {
         let members = Members::of(result)?;
+        if open.permit.is_none() {
+            self.check_detached(&members)?;
+        }
         let reply = match (result, members.raw("isError")?) {
             (None, _) => "protocol_error",
             (_, Some(failed)) if failed.get() == "true" => "tool_error",
