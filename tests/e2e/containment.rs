@@ -290,3 +290,13 @@ fn descriptors_beyond_the_standard_streams_stay_outside() {
         .fails("Permission denied");
     assert_eq!(project.outside("box exec --config box.toml -- cat /dev/stdin < ~/secret").succeeds(), "x");
 }
+
+#[test]
+fn the_hosts_ipc_objects_and_interfaces_are_not_listed_by_the_supervisor() {
+    let project = Project::new("[log]\nreads = true\n", "");
+    for look in ["cat /proc/sysvipc/shm", "ls /proc/sys/net/ipv4/conf"] {
+        assert_eq!(project.sh(look).fails("No such file").stdout, "");
+        project.outside(look).succeeds();
+    }
+    project.sh("cat /proc/sys/net/core/somaxconn").succeeds();
+}

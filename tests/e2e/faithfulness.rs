@@ -233,3 +233,14 @@ os.execv("/usr/bin/ls", ["ls"])
 "#;
     assert_same(program, "1\nf\n");
 }
+
+#[test]
+fn a_thread_can_use_its_descriptors_after_the_first_has_ended() {
+    let program = "import ctypes, os, socket, threading, time\ndef late():\n  time.sleep(0.3)\n  \
+                   for work in lambda: os.pidfd_open(threading.get_native_id(), os.O_EXCL), lambda: socket.socket().bind(('127.0.0.1', 0)):\n    \
+                   try: work(); print('yes', flush=True)\n    except OSError: print('no', flush=True)\n  os._exit(0)\n\
+                   threading.Thread(target=late).start(); ctypes.CDLL(None).pthread_exit(0)";
+    // Just where the kernel has pidfds of threads.
+    let said = Project::new("", "").python(program).succeeds();
+    assert!(["yes\nyes\n", "no\nno\n"].contains(&&*said), "{said}");
+}

@@ -131,3 +131,14 @@ fn verify_finds_an_edited_removed_or_moved_line() {
         verified.exits(found.contains(".jsonl").into());
     }
 }
+
+#[test]
+fn each_remembered_event_reaches_the_disk() {
+    let rule = r#"forbid (principal, action == Box::Action::"fs:delete", resource)
+        when temporal { count_within(1h, Box::Action::"fs:write"::response{ input.source: "agent" }) >= 100 };"#;
+    let syncs = |policy| {
+        let traced = "strace -f -e fdatasync -o ~/trace box exec --config box.toml -- touch $(seq 10); grep -c 'fdatasync(' ~/trace";
+        Project::new("", policy).outside(traced).stdout.trim().parse::<usize>().unwrap()
+    };
+    assert!(syncs(rule) >= syncs("") + 10);
+}

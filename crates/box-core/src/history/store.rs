@@ -37,6 +37,28 @@ struct Open {
     writes: u64,
     events: u64,
     writes_when_opened: u64,
+    /// sled's log, the directory of its large pages, and the latest of those that has been synced.
+    log: File,
+    blobs: PathBuf,
+    synced_blob: i64,
+}
+
+impl Open {
+    /// sled's `flush` only calls `sync_file_range`, which a power cut can undo, and skips its blobs.
+    fn sync(&mut self) -> Result<(), Fault> {
+        self.db.flush()?;
+        let ids =
+            self.blobs.read_dir()?.filter_map(|own| own.ok()?.file_name().to_str()?.parse::<i64>().ok());
+        let new: Vec<_> = ids.filter(|&id| id > self.synced_blob).collect();
+        for id in &new {
+            absent_is_fine(File::open(self.blobs.join(id.to_string())).and_then(|blob| blob.sync_data()))?;
+        }
+        // The first write also needs the names that lead to the log.
+        let directories = if self.writes == self.writes_when_opened + 1 { 3 } else { new.len().min(1) };
+        self.blobs.ancestors().take(directories).try_for_each(|own| File::open(own)?.sync_all())?;
+        self.synced_blob = new.into_iter().fold(self.synced_blob, i64::max);
+        Ok(self.log.sync_data()?)
+    }
 }
 
 fn key(time: i64) -> [u8; 9] {
@@ -114,7 +136,8 @@ impl Store {
         if writes < number(&fs::read(self.mark())?) || (!untouched && count()? != events) {
             return Err(Fault::Incomplete);
         }
-        Ok(Open { db, mark, writes, events, writes_when_opened: writes })
+        let (log, blobs) = (File::open(self.path.join("db"))?, self.path.join("blobs"));
+        Ok(Open { db, mark, writes, events, writes_when_opened: writes, log, blobs, synced_blob: -1 })
     }
 
     pub fn each(&mut self, start: i64, mut visit: impl FnMut(Event)) -> Result<(), HistoryError> {
@@ -155,7 +178,7 @@ impl Store {
             batch.insert("held", &events.to_be_bytes());
             open.db.apply_batch(batch)?;
             (open.writes, open.events) = (writes, events);
-            open.db.flush()?;
+            open.sync()?;
             Ok(open.mark.write_all_at(&writes.to_be_bytes(), 0)?)
         })
     }

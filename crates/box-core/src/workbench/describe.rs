@@ -16,10 +16,25 @@ use crate::source::Mistake;
 /// Its fields are spelled as a rule sees them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Description {
+    #[serde(deserialize_with = "bounded")]
     pub(super) action: Action,
     pub(super) input: Fields,
     /// Whether its path names something of the host's, where a sandbox has scratch space of its own.
     pub(super) on_host: bool,
+}
+
+/// A tool's name is kept for good, and a sandbox can send any.
+fn bounded<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Action, D::Error> {
+    use serde::de::Error;
+    static ASKED: parking_lot::Mutex<Vec<String>> = parking_lot::Mutex::new(Vec::new());
+    let (name, mut asked) = (String::deserialize(from)?, ASKED.lock());
+    if name.contains("::") && !asked.contains(&name) {
+        if name.len() > 512 || asked.len() == 1024 {
+            return Err(D::Error::custom("a tool's name is too long, or too many have been asked about"));
+        }
+        asked.push(name.clone());
+    }
+    name.try_into().map_err(D::Error::custom)
 }
 
 /// The fields that have not been used yet.

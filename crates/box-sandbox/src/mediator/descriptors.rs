@@ -14,7 +14,9 @@ use crate::sys;
 impl Call<'_> {
     /// A duplicate of one of the caller's descriptors.
     pub(super) fn duplicate(&self, fd: i32) -> Result<OwnedFd> {
-        sys::process::copy_descriptor(self.process()?.1.as_fd(), fd)
+        // A process's descriptors are its first thread's, which may have ended.
+        let thread = sys::process::open_thread(self.tid).or_else(|_| self.process().map(|own| own.1))?;
+        sys::process::copy_descriptor(thread.as_fd(), fd)
     }
 
     /// A duplicate if there can be one, or else a handle on the same object.

@@ -180,12 +180,23 @@ impl Call<'_> {
             let path = path.filter(|path| self.mediator.pin(path).is_ok_and(|found| same(found.stat)));
             return path.map(|path| path.into_os_string().into_vec()).ok_or(Errno::ENAMETOOLONG);
         }
-        let mut parent = Dir::openat(fd, "..", OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty())?;
-        let siblings: Vec<_> = parent.iter().collect::<Result<_>>()?;
-        let is_it = |name: &&CStr| fstatat(&parent, *name, AtFlags::AT_SYMLINK_NOFOLLOW).is_ok_and(same);
-        let name = siblings.iter().map(|entry| entry.file_name()).find(is_it).ok_or(Errno::ENOENT)?;
-        let path = [&self.describe(parent.as_fd())?, &b"/"[..], name.to_bytes()].concat();
-        if path.len() > MAX_TRUE_PATH { Err(Errno::ENAMETOOLONG) } else { Ok(path) }
+        let (mut wanted, mut below, mut at) = (identity(&stat), Vec::new(), None::<Dir>);
+        while below.len() + PATH_MAX <= MAX_TRUE_PATH {
+            let flags = OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+            let mut parent = Dir::openat(at.as_ref().map_or(fd, AsFd::as_fd), "..", flags, Mode::empty())?;
+            let siblings: Vec<_> = parent.iter().collect::<Result<_>>()?;
+            let is_it = |name: &&CStr| {
+                fstatat(&parent, *name, AtFlags::AT_SYMLINK_NOFOLLOW)
+                    .is_ok_and(|own| identity(&own) == wanted)
+            };
+            let name = siblings.iter().map(|entry| entry.file_name()).find(is_it).ok_or(Errno::ENOENT)?;
+            below = [&b"/"[..], name.to_bytes(), &below].concat();
+            match sys::file::read_link(self.mediator.own_descriptors.as_fd(), &handle(parent.as_fd())) {
+                Err(Errno::ENAMETOOLONG) => (wanted, at) = (identity(&fstat(&parent)?), Some(parent)),
+                above => return above.map(|above| [above, below].concat()),
+            }
+        }
+        Err(Errno::ENAMETOOLONG)
     }
 
     /// Notes the path of a file that is being opened, if the kernel would not be able to tell it.

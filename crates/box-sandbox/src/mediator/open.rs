@@ -118,13 +118,12 @@ impl Call<'_> {
         // Two files made at once could each miss the other and together make a repository. Which
         // name is made is known only after the lookup, since the last link is followed.
         let mut alone = false;
+        let may_stage = (opening.writes() || creating) && self.mediator.has_room_to_stage();
         for _ in 0..MAX_TRIES {
             let still = self.mediator.fixtures.lock(alone);
             let walk = self.walk(!opening.has(OFlag::O_NOFOLLOW) && !exclusive).creating(creating);
             let found = walk.restricted(restrictions.unwrap_or(ResolveFlag::empty())).find(name)?;
-            if (opening.writes() || creating)
-                && let Some(staging) = self.staging(&found, opening.flags)
-            {
+            if may_stage && let Some(staging) = self.staging(&found, opening.flags) {
                 drop(still);
                 return self.stage(staging, opening.flags, opening.mode);
             }
@@ -249,6 +248,15 @@ impl Call<'_> {
 
     /// The supervisor has rights over processes that the caller lacks, and a root user could set the host's parameters.
     fn check_proc(&self, path: &Path, directory: bool, opening: Opening) -> Result<()> {
+        // These show their opener's namespaces, which are the host's.
+        let has = |names: &[&str]| path.iter().any(|part| names.iter().any(|name| part == *name));
+        let is_hosts = || {
+            (has(&["conf", "neigh"]) && !has(&["all", "default", "lo"]))
+                || has(&["tcp_fastopen_key", "stable_secret"])
+        };
+        if within(path, "/proc/sysvipc") || (within(path, "/proc/sys/net") && is_hosts()) {
+            return Err(Errno::ENOENT);
+        }
         let allowed = match proc_process(path).map(|process| self.mediator.is_workloads(process)) {
             Some(false) if opening.writes() => false,
             Some(false) if directory => !["fd", "fdinfo", "map_files"].iter().any(|own| path.ends_with(own)),

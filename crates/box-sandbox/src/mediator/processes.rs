@@ -152,6 +152,9 @@ impl Processes {
         }
         let process =
             tracked.entry(pid).or_insert(Tracked { pidfd, expected: Vec::new(), running: Vec::new() });
+        // A thread that has gone will make no call that settles its launch.
+        let is_gone = |own: &mut Expected| !Path::new(&format!("/proc/{pid}/task/{}", own.thread)).exists();
+        finish(process.expected.extract_if(.., is_gone).filter_map(|own| own.permit), Outcome::Failed);
         process.expected.push(expected);
         self.count.store(tracked.len(), SeqCst);
         Ok(())

@@ -83,6 +83,11 @@ fn copy(content: &[u8], mode: u32, entry: &Entry) -> Result<File> {
 }
 
 impl Mediator {
+    /// Not under the fixtures' lock, which `install_staged` takes after this one.
+    pub(super) fn has_room_to_stage(&self) -> bool {
+        self.staged.lock().len() < MAX_STAGED
+    }
+
     pub(super) fn was_staged(&self, file: &FileStat) -> bool {
         self.ever_staged.lock().contains(&identity(file))
     }
@@ -243,8 +248,7 @@ impl Call<'_> {
         if flags & OFlag::O_ACCMODE != OFlag::O_WRONLY || !(new_config || marker || self.is_git()) {
             return None;
         }
-        let could_pass = self.mediator.rules.protections().could_accept(protection, path)
-            && self.mediator.staged.lock().len() < MAX_STAGED;
+        let could_pass = self.mediator.rules.protections().could_accept(protection, path);
         could_pass.then_some(Staging { entry: self.mediator.entry_at(path)?, protection })
     }
 

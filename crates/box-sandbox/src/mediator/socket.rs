@@ -42,9 +42,14 @@ impl OwnSockets {
     }
 
     fn add(&self, file: OwnedFd) -> Result<()> {
+        // Each takes a descriptor of the supervisor's, which every run shares.
+        const MAX_OWN: usize = 2048;
         let mut all = self.0.lock();
-        if all.len() == all.capacity() {
+        if all.len() == all.capacity() || all.len() >= MAX_OWN {
             all.retain(|_, file| fstat(&*file).is_ok_and(|stat| stat.st_nlink > 0));
+        }
+        if all.len() >= MAX_OWN {
+            return Err(Errno::ENOBUFS);
         }
         all.insert(identity(&fstat(&file)?), file);
         Ok(())

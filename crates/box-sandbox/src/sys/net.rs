@@ -1,30 +1,33 @@
 //! Socket calls with raw addresses, and the set-up of a network interface.
 
-use std::io::IoSliceMut;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 
-/// The most that one message can carry, so that none is ever cut off and leaked.
+/// The most that one message can carry.
 pub const SCM_MAX_FD: usize = 253;
 // From asm-generic/socket.h; `libc` has no binding for it.
 const SO_NETNS_COOKIE: i32 = 71;
 
+/// Takes at most 16 descriptors, and the kernel closes the rest. `nix` would leak those of a message that is cut.
 pub fn receive_with_descriptors(socket: BorrowedFd, buffer: &mut [u8]) -> nix::Result<(usize, Vec<OwnedFd>)> {
-    let mut space = nix::cmsg_space!([RawFd; SCM_MAX_FD]);
-    let mut buffers = [IoSliceMut::new(buffer)];
-    let message =
-        recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
-    let mut descriptors = Vec::new();
-    for control in message.cmsgs()? {
-        if let ControlMessageOwned::ScmRights(received) = control {
-            // SAFETY: the kernel has just installed these descriptors, so nothing else owns them.
-            descriptors.extend(received.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
-        }
-    }
-    Ok((message.bytes, descriptors))
+    const HEAD: usize = size_of::<libc::cmsghdr>();
+    let mut space = [0u8; HEAD + 16 * size_of::<RawFd>()];
+    let mut part = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    // SAFETY: the structure is integers and pointers, for which zero is valid.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (&raw mut part, 1);
+    (message.msg_control, message.msg_controllen) = (space.as_mut_ptr().cast(), space.len() as _);
+    // SAFETY: the kernel writes only to the two buffers, within their lengths and at any alignment.
+    let length =
+        Errno::result(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, libc::MSG_CMSG_CLOEXEC) })?;
+    let rights = space[8..HEAD] == *[libc::SOL_SOCKET, libc::SCM_RIGHTS].map(i32::to_ne_bytes).as_flattened();
+    let end = space.first_chunk().filter(|_| rights).map_or(0, |end| usize::from_ne_bytes(*end));
+    let numbers = space.get(HEAD..end).unwrap_or_default().as_chunks::<4>().0.iter();
+    // SAFETY: the kernel has just installed these descriptors, so nothing else owns them.
+    let descriptors = numbers.map(|fd| unsafe { OwnedFd::from_raw_fd(RawFd::from_ne_bytes(*fd)) });
+    Ok((length as usize, descriptors.collect()))
 }
 
 /// With the arguments as a sandbox has given them.

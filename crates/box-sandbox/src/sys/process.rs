@@ -169,3 +169,9 @@ pub fn landlock_abi() -> nix::Result<u32> {
 pub fn shell_status(status: i32) -> i32 {
     if libc::WIFSIGNALED(status) { 128 + libc::WTERMSIG(status) } else { libc::WEXITSTATUS(status) }
 }
+
+/// A pidfd of one thread, from Linux 6.9. `PIDFD_THREAD` is `O_EXCL`.
+pub fn open_thread(thread: Pid) -> nix::Result<OwnedFd> {
+    // SAFETY: the arguments are integers, and pidfd_open returns a new descriptor.
+    unsafe { owned(libc::syscall(libc::SYS_pidfd_open, thread.as_raw(), libc::O_EXCL)) }
+}
