@@ -15,6 +15,7 @@ mod landlock;
 mod launches;
 mod lifecycle;
 mod limits;
+mod manual;
 mod mcp;
 mod parsers;
 mod policy;
