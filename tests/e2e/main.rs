@@ -24,6 +24,7 @@ mod protected;
 mod records;
 mod report;
 mod sockets;
+mod strain;
 mod streams;
 mod support;
 mod telemetry;
