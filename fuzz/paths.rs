@@ -45,7 +45,9 @@ fn natively(path: impl AsRef<std::path::Path>) -> i64 {
 fn start() -> Subject {
     let top = std::env::temp_dir().join(format!("box-fuzz-{}", std::process::id()));
     fs::create_dir_all(top.join("t/d/e")).unwrap();
-    for (name, text) in [("box.toml", CONFIG), ("policy.dw", POLICY), ("t/f", ""), ("t/d/f", ""), ("t/d/s", "")] {
+    for (name, text) in
+        [("box.toml", CONFIG), ("policy.dw", POLICY), ("t/f", ""), ("t/d/f", ""), ("t/d/s", "")]
+    {
         fs::write(top.join(name), text).unwrap();
     }
     let tree = top.join("t");
@@ -84,12 +86,17 @@ fn start() -> Subject {
     let starting = Starting::new(Containment::Namespaces).unwrap();
     // It ends with this process.
     std::mem::forget(starting.start(setup, &Warden::new(config.limits)).unwrap());
-    Subject { paths, answers: BufReader::new(answers), inodes: [SECRET, ".", "f", "d", "d/e", "d/f"].map(natively).into() }
+    Subject {
+        paths,
+        answers: BufReader::new(answers),
+        inodes: [SECRET, ".", "f", "d", "d/e", "d/f"].map(natively).into(),
+    }
 }
 
 fn check(path: &[u8]) {
     let mut subject = SUBJECT.get().unwrap().lock().unwrap();
-    let (hex, mut answer) = (path.iter().map(|byte| format!("{byte:02x}")).collect::<String>(), String::new());
+    let (hex, mut answer) =
+        (path.iter().map(|byte| format!("{byte:02x}")).collect::<String>(), String::new());
     subject.paths.write_all((hex + "\n").as_bytes()).unwrap();
     subject.answers.read_line(&mut answer).unwrap();
     let (inside, outside) = (answer.trim().parse::<i64>().unwrap(), natively(OsStr::from_bytes(path)));

@@ -45,7 +45,7 @@ data:
     @id("no_egress_after_customer_data")
     @description("Customer data was read in this box, so nothing may be sent.")
     forbid (principal, action in [Box::Action::"net:connect", Box::Action::"http:request"], resource)
-    when temporal { formerly within 24h Box::Action::"fs:read"::response{ input.labels.customer: true } };
+    when temporal { formerly within 24h Box::Action::"fs:read"::response{ input.labels.customer: true, input.operation: Box::FsReadOperation::"read_content" } };
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim

@@ -244,3 +244,9 @@ fn a_thread_can_use_its_descriptors_after_the_first_has_ended() {
     let said = Project::new("", "").python(program).succeeds();
     assert!(["yes\nyes\n", "no\nno\n"].contains(&&*said), "{said}");
 }
+
+#[test]
+fn a_workload_has_every_processor_that_its_client_has() {
+    let (project, look) = (Project::new("", ""), "python3 -c 'import os; print(os.sched_getaffinity(0))'");
+    assert_eq!(project.sh(look).succeeds(), project.outside(look).succeeds());
+}

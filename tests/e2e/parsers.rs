@@ -6,7 +6,8 @@ use crate::support::Project;
 
 fn mutations(target: &str, count: usize) -> impl Iterator<Item = Vec<u8>> {
     let directory = format!("{}/../../fuzz/seeds/{target}", env!("CARGO_MANIFEST_DIR"));
-    let mut seeds: Vec<_> = fs::read_dir(directory).unwrap().map(|own| fs::read(own.unwrap().path()).unwrap()).collect();
+    let mut seeds: Vec<_> =
+        fs::read_dir(directory).unwrap().map(|own| fs::read(own.unwrap().path()).unwrap()).collect();
     seeds.sort();
     let mut random = fastrand::Rng::with_seed(11);
     (0..count).map(move |_| {

@@ -208,7 +208,8 @@ fn the_terminal_is_restored_whichever_process_crashes() {
         for reset in ["\x1b[?1049l", "\x1b[?25h", "\x1b[?1000l"].into_iter().filter(|_| victim != "client") {
             assert_has(&shown, reset);
         }
-        terminal.press("\x04");
+        // A read that began in raw mode takes no notice of an end of file, so a line comes first.
+        terminal.press("\r\x04");
         terminal.expect("ready> ");
     }
 }

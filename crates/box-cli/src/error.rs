@@ -7,6 +7,9 @@ use std::path::PathBuf;
 use box_core::text::printable;
 use nix::errno::Errno;
 
+const INSTALL_IT: &str =
+    "\n  fix: install it, or give its path. A script's interpreter must be visible in the box too";
+
 pub const BOX_FAILED: u8 = 125;
 const REFUSED: u8 = 126;
 const MISSING: u8 = 127;
@@ -54,7 +57,7 @@ pub enum Error {
 
     #[error("there is nothing to run\n  fix: set `agent.command` in box.toml, or give a command after `--`")]
     NoCommand,
-    #[error("cannot run `{}`: {}", printable(.program), .errno.desc())]
+    #[error("cannot run `{}`: {}{}", printable(.program), .errno.desc(), if *.errno == Errno::ENOENT { INSTALL_IT } else { "" })]
     NotStarted { program: String, errno: Errno },
     #[error("there is no MCP server `{}`\n  fix: {}", printable(.name), known_servers(.known))]
     NoServer { name: String, known: Vec<String> },

@@ -13,8 +13,10 @@ use box_core::config::Containment;
 use box_core::files::FileRules;
 use box_core::undo::Journal;
 use box_core::{Actor, FileOperation};
+use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::sys::stat::fstat;
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use nix::unistd::Pid;
 
 use crate::error::During;
 use crate::filter::Stops;
@@ -35,6 +37,8 @@ pub struct Starting {
     channel: Channel,
     containment: Containment,
     is_ready: bool,
+    /// Those that it is to have back, if it has been kept off one.
+    processors: Option<CpuSet>,
     creator: Creator,
 }
 
@@ -45,6 +49,13 @@ impl Drop for Creator {
     fn drop(&mut self) {
         let _ = self.0.as_mut().map(Child::wait);
     }
+}
+
+/// A scheduler may leave a new process waiting behind its parent, which is about to load the policy, beside an idle processor.
+fn send_elsewhere(process: Pid) -> Option<CpuSet> {
+    let all = sched_getaffinity(process).ok()?;
+    let mut others = all;
+    others.unset(sched_getcpu().ok()?).and_then(|()| sched_setaffinity(process, &others)).ok().map(|()| all)
 }
 
 pub struct Setup {
@@ -91,10 +102,12 @@ impl Starting {
             .stdout(Stdio::null())
             .spawn()
             .during("starting init")?;
+        let processors = send_elsewhere(Pid::from_raw(creator.id() as i32));
         Ok(Self {
             channel,
             containment,
             is_ready: containment == Containment::Landlock,
+            processors,
             creator: Creator(Some(creator)),
         })
     }
@@ -120,7 +133,7 @@ impl Starting {
     /// Returns once every layer is verified and the workload's launch is being decided.
     pub fn start(self, setup: Setup, warden: &Warden) -> Result<(Sandbox, Endpoints), SetupError> {
         // In this order, so that after a failure the channel is closed before init is waited for.
-        let Self { mut creator, containment, channel, .. } = self.ready()?;
+        let Self { mut creator, containment, channel, processors, .. } = self.ready()?;
         let Setup { rules, actor, journal, program, streams, anchors, aliases, fixtures, steer, hand_over } =
             setup;
         let shares_host = containment == Containment::Landlock;
@@ -166,6 +179,9 @@ impl Starting {
         let (listener, errands, requests) = (next()?, next()?.into(), next()?.into());
         let network = if shares_host { None } else { Some((next()?.into(), TcpListener::from(next()?))) };
         let endpoints = Endpoints { network, requests, terminal: next().ok() };
+        let restore =
+            |all| [&init, &workload].into_iter().try_for_each(|own| sched_setaffinity(own.pid, all));
+        processors.iter().try_for_each(restore).during("giving it every processor")?;
         let tether = Arc::new(Tether { containment, init, workload, root });
         warden.admit(&tether).during("applying the limits")?;
         let parts = Parts {

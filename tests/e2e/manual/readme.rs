@@ -33,11 +33,6 @@ fn with_claude(project: Project, directory: &str) -> Project {
         "~/.claude/settings.json",
         r#"{"permissions": {"allow": ["Bash"], "defaultMode": "default"}}"#,
     );
-    // Otherwise it fetches its plugins, which raises a question at a moment of its choosing.
-    project.write(
-        "~/.config/box/box.toml",
-        "agent.env.CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL = '1'",
-    );
     let project = with_agents(project.env("ANTHROPIC_API_KEY", KEY));
     let answers = r#"cat > ~/.claude.json <<END
         {"hasCompletedOnboarding": true, "projects": {"$PWD": {"hasTrustDialogAccepted": true}},

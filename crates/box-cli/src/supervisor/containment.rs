@@ -3,20 +3,22 @@
 use box_core::config::Containment::{self, Landlock, Namespaces};
 use box_sandbox::{SetupError, Starting};
 
-/// `begun` is a sandbox with namespaces, if one has been started on the chance that it would be wanted.
-pub(super) fn choose(
+/// Starts a sandbox, so that the kernel builds it while the policy loads. `spare` is one that has been started already.
+pub(super) fn begin(wanted: Option<Containment>, spare: Option<Starting>) -> Result<Starting, SetupError> {
+    let first = wanted.unwrap_or(Namespaces);
+    spare.filter(|own| own.containment() == first).map_or_else(|| Starting::new(first), Ok)
+}
+
+/// Waits for the host's answer. With it comes a notice, if `auto` has had to fall back.
+pub(super) fn settle(
     wanted: Option<Containment>,
-    begun: Option<Starting>,
-    tell: impl Fn(String),
-) -> Result<Starting, SetupError> {
-    if wanted == Some(Landlock) {
-        return Starting::new(Landlock);
-    }
-    match begun.map_or_else(|| Starting::new(Namespaces), Ok)?.ready() {
-        Err(SetupError::Namespaces { cause, .. }) if wanted.is_none() => {
-            tell(format!("using Landlock mode, since {cause}. See `box doctor`"));
-            Starting::new(Landlock)
-        }
-        ready => ready,
+    begun: Starting,
+) -> Result<(Starting, Option<String>), SetupError> {
+    match begun.ready() {
+        Err(SetupError::Namespaces { cause, .. }) if wanted.is_none() => Ok((
+            Starting::new(Landlock)?,
+            Some(format!("using Landlock mode, since {cause}. See `box doctor`")),
+        )),
+        ready => Ok((ready?, None)),
     }
 }

@@ -106,6 +106,12 @@ fn answer(value: impl serde::Serialize) -> Result<Event, Error> {
     serde_json::to_value(value).map(Event::Answer).during("cannot write the answer")
 }
 
+/// Also whether its file was named.
+fn origin_of(Opening { sources, caller, overrides, named }: Opening) -> Result<(Arc<Origin>, bool), Error> {
+    let config = Config::load(&sources, &caller, &overrides)?.into();
+    Ok((Origin { sources, caller, overrides, config }.into(), named))
+}
+
 fn three_streams(descriptors: Vec<OwnedFd>) -> Result<[OwnedFd; 3], Error> {
     descriptors.try_into().map_err(|_| nix::errno::Errno::EBADF).during("the client's streams did not arrive")
 }
@@ -165,20 +171,16 @@ impl Supervisor {
     }
 
     fn attend(&self, client: &Channel, leftovers: &mut Leftovers) -> Result<Event, Error> {
-        // For the client that has started the box this comes first, so that the kernel builds namespaces while the policy loads.
-        let starting = (*self.clients.lock() == Some(1)).then(|| Starting::new(Containment::Namespaces));
         let (version, _) = receive::<String>(client)?;
         if version != VERSION {
             return Err(Error::OtherVersion { running: VERSION, ours: version });
         }
         match receive(client)? {
-            (Errand::Run(opening, start), streams) => {
-                let starting = starting.transpose()?.or_else(|| self.spare.lock().take());
-                self.run(starting, *opening, &start, streams, client, leftovers)
-            }
+            (Errand::Run(opening, start), streams) => self.run(*opening, &start, streams, client, leftovers),
             (Errand::Hold(opening), _) => {
-                starting.into_iter().flatten().for_each(|begun| *self.spare.lock() = Some(begun));
-                self.join(*opening, |notice| drop(client.send(&Event::Notice(notice), &[])))?;
+                let origin = origin_of(*opening)?;
+                *self.spare.lock() = containment::begin(origin.0.config.containment, None).ok();
+                self.join(&origin, |notice| drop(client.send(&Event::Notice(notice), &[])))?;
                 client.send(&Event::Accepted, &[]).during("the client has gone")?;
                 answer(client.receive::<()>().is_ok())
             }
@@ -208,8 +210,9 @@ impl Supervisor {
                 )?)
             }
             (Errand::Ask(opening, question), _) => {
-                let (origin, log) = self.join(*opening, drop)?;
-                let player = |source: &str| Player::new(&log, &origin.config, source, "");
+                let origin = origin_of(*opening)?;
+                let log = self.join(&origin, drop)?;
+                let player = |source: &str| Player::new(&log, &origin.0.config, source, "");
                 answer(question.answer(player, &self.box_dir.records(), None)?)
             }
         }
@@ -217,7 +220,6 @@ impl Supervisor {
 
     fn run(
         &self,
-        starting: Option<Starting>,
         opening: Opening,
         start: &Start,
         streams: Vec<OwnedFd>,
@@ -226,9 +228,19 @@ impl Supervisor {
     ) -> Result<Event, Error> {
         client.send(&Event::Accepted, &[]).during("the client has gone")?;
         let tell = |notice| drop(client.send(&Event::Notice(notice), &[]));
-        let (origin, log) = &self.join(opening, tell)?;
+        let named = origin_of(opening)?;
+        let origin = &named.0;
         let Origin { config, caller, overrides, .. } = &**origin;
-        let starting = containment::choose(config.containment, starting, tell)?;
+        let begun = containment::begin(config.containment, self.spare.lock().take())?;
+        let (log, settled) = std::thread::scope(|scope| {
+            let settling = std::thread::Builder::new()
+                .spawn_scoped(scope, || containment::settle(config.containment, begun));
+            let settling = settling.during("cannot start a thread")?;
+            let log = self.join(&named, tell)?;
+            Ok::<_, Error>((log, settling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))))
+        })?;
+        let (log, (starting, fallback)) = (&log, settled?);
+        fallback.into_iter().for_each(tell);
         let secrets = Secrets::new(&config.routes, caller, config.untrusted(&log.policy(), caller)?);
         let records = Arc::new(Records::create(&self.box_dir.records(), config.log_size)?);
         records.flags(overrides, &caller.cwd)?;
@@ -279,18 +291,16 @@ impl Supervisor {
     /// Loads the policy and the history for the first client, and a later one's files if they are newer.
     fn join(
         &self,
-        Opening { sources, caller, overrides, named }: Opening,
+        (origin, named): &(Arc<Origin>, bool),
         tell: impl Fn(String),
-    ) -> Result<(Arc<Origin>, Arc<EventLog>), Error> {
-        let config = Config::load(&sources, &caller, &overrides)?.into();
-        let (origin, mut loaded) =
-            (Arc::new(Origin { sources, caller, overrides, config }), self.loaded.lock());
+    ) -> Result<Arc<EventLog>, Error> {
+        let mut loaded = self.loaded.lock();
         let (notices, loaded) = match &mut *loaded {
-            Some(loaded) => (loaded.join(&origin, named)?, loaded),
-            none => Loaded::open(&origin, named).map(|(opened, notices)| (notices, none.insert(opened)))?,
+            Some(loaded) => (loaded.join(origin, *named)?, loaded),
+            none => Loaded::open(origin, *named).map(|(opened, notices)| (notices, none.insert(opened)))?,
         };
         notices.into_iter().for_each(tell);
-        Ok((origin, loaded.log.clone()))
+        Ok(loaded.log.clone())
     }
 
     fn undo_store(&self) -> Store {

@@ -57,7 +57,8 @@ pub(super) fn rule(rule: &Rule, home: &Path) -> Result<(), Mistake> {
     if rule.actions.is_empty() {
         return Err(never_raised());
     }
-    if rule.asks() && !(rule.forbids() && matches!(rule.cedar.annotation("ask"), Some("" | "human"))) {
+    if rule.asks() && !(rule.forbids() && matches!(super::annotation(&rule.cedar, "ask"), Some("" | "human")))
+    {
         return Err(Mistake::new("only a forbid can ask", "put `@ask` or `@ask(\"human\")` on a forbid"));
     }
     if rule.shape.reads().contains(&&Read::Output) {

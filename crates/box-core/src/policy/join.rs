@@ -57,7 +57,7 @@ impl Policy {
         );
         let mut policy = Self::load_checking(&joined, labels, servers, home, types)?;
         for (rule, (origin, number)) in policy.rules.iter_mut().zip(places) {
-            if rule.cedar.annotation("id").is_none() {
+            if super::annotation(&rule.cedar, "id").is_none() {
                 rule.reason.id = if let Origin::Binding(layer) = origin {
                     format!("{layer}.policy_{number}")
                 } else {

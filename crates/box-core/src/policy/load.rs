@@ -181,8 +181,8 @@ fn rule(lowered: &LoweredPolicySet, cedar_id: &str) -> Option<Rule> {
         ActionConstraint::In(uids) => uids.iter().filter_map(named).collect(),
     };
     let reason = Reason {
-        id: cedar.annotation("id").unwrap_or(cedar_id).to_owned().into(),
-        description: cedar.annotation("description").map(|text| text.to_owned().into()),
+        id: super::annotation(&cedar, "id").unwrap_or(cedar_id).to_owned().into(),
+        description: super::annotation(&cedar, "description").map(|text| text.to_owned().into()),
     };
     Some(Rule { shape: Shape::of_policy(&json), reason, actions, cedar, binds: false })
 }

@@ -52,13 +52,18 @@ struct Rule {
     binds: bool,
 }
 
+/// Cedar's own lookup starts a parser for the name each time.
+fn annotation<'a>(rule: &'a cedar_policy::Policy, name: &str) -> Option<&'a str> {
+    rule.annotations().find(|(own, _)| *own == name).map(|(_, value)| value)
+}
+
 impl Rule {
     fn forbids(&self) -> bool {
         self.cedar.effect() == Effect::Forbid
     }
 
     fn asks(&self) -> bool {
-        self.cedar.annotation("ask").is_some()
+        annotation(&self.cedar, "ask").is_some()
     }
 
     fn may_match(&self, operation: FileOperation) -> bool {
@@ -144,7 +149,7 @@ impl Policy {
     }
 
     pub(crate) fn is_for_a_human(&self, rule: usize) -> bool {
-        self.rules[rule].cedar.annotation("ask") == Some("human")
+        annotation(&self.rules[rule].cedar, "ask") == Some("human")
     }
 
     pub(crate) fn binds(&self, rule: usize) -> bool {

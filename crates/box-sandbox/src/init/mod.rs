@@ -73,14 +73,14 @@ pub fn main() -> ! {
         Err(error) => Some(Err(error)),
     };
     // Otherwise the kernel ends every process of a PID namespace with its first.
-    if let Some(annex) = annex {
+    if annex.is_some() {
         reaper::end_all(true);
-        annex::remove(&annex);
     }
     let _ = last_word.map(|word| match word {
         Ok(report) => supervisor.send(&report, &[]),
         Err(error) => supervisor.send(&Built::Err(error), &[]),
     });
+    annex.iter().for_each(annex::remove);
     sys::process::exit(0)
 }
 
