@@ -1,36 +1,14 @@
-//! What is seen to when a run has ended: its journal, the user's terminal and the summary.
-
-use std::io::IsTerminal;
-use std::os::fd::OwnedFd;
+//! What is seen to when a run has ended: its journal and the summary.
 
 use box_core::text::printable;
 use box_core::workbench::{Player, Question};
 use box_sandbox::Channel;
-use nix::sys::termios::{LocalFlags, SetArg, Termios, tcgetattr, tcsetattr};
 
 use super::run::Run;
 use crate::error::Error;
 use crate::output::count;
 use crate::protocol::Event;
 use crate::undo::Tally;
-
-/// The user's terminal as a run has found it, for a client that is killed before it can put that back.
-pub(super) struct TerminalMode(OwnedFd, Termios);
-
-impl TerminalMode {
-    pub fn of(streams: &[OwnedFd]) -> Option<Self> {
-        let terminal = streams.iter().find(|own| own.is_terminal())?;
-        Some(Self(terminal.try_clone().ok()?, tcgetattr(terminal).ok()?))
-    }
-
-    /// Unless a shell has set its own already.
-    pub fn restore(self) {
-        let cooked = LocalFlags::ICANON | LocalFlags::ECHO | LocalFlags::ISIG;
-        if tcgetattr(&self.0).is_ok_and(|now| !now.local_flags.intersects(cooked)) {
-            let _ = tcsetattr(&self.0, SetArg::TCSANOW, &self.1);
-        }
-    }
-}
 
 impl Run<'_> {
     /// What could not be kept is told even where there is no `summary`.

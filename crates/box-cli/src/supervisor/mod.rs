@@ -14,6 +14,7 @@ mod schema;
 mod server;
 mod streams;
 mod tables;
+mod terminal_mode;
 mod workload;
 
 use std::fs::File;
@@ -24,7 +25,7 @@ use std::time::Duration;
 
 use box_core::EventLog;
 use box_core::approvals::{self, Asker};
-use box_core::config::{Config, Containment};
+use box_core::config::Config;
 use box_core::policy::thread;
 use box_core::records::{Records, files};
 use box_core::undo::{Journal, Store};
@@ -36,9 +37,9 @@ use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 
 pub use self::browser::OPENER;
-use self::ending::TerminalMode;
 use self::reload::{Loaded, Origin};
 use self::run::Run;
+use self::terminal_mode::TerminalMode;
 use crate::box_dir::{BoxDir, RunDir};
 use crate::error::{During, Error};
 use crate::protocol::{Errand, Event, Opening, Start, VERSION};

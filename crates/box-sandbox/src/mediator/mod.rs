@@ -15,6 +15,7 @@ mod fixtures;
 mod judge;
 mod keeping;
 mod launch;
+mod made_secrets;
 mod neighbours;
 mod object;
 mod open;
