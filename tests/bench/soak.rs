@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 use crate::memory;
 use crate::support::mock::{Mock, NETWORK, reply};
 use crate::support::processes::supervisor_of;
-use crate::support::{PERMIT_PROGRAMS, Project, eventually};
+use crate::support::{PATIENCE, PERMIT_PROGRAMS, Project, eventually};
 
 const TOKEN: &str = "sk-soak-Zq5f2b8c91Lm7Xw3RtQp0aVd6Hy4";
 /// With small stores, so that they fill up early.
@@ -98,6 +98,8 @@ pub fn run() {
         assert_eq!(doomed.finish().status, None);
         std::thread::sleep(TURN / 2);
         samples.push(sample(&project, supervisor));
+        let built = project.at("c/f0.c").metadata().unwrap().modified().unwrap();
+        assert!(built.elapsed().unwrap_or_default() < PATIENCE, "the build has stalled");
     }
     project.write("stop", "");
     let done: Vec<usize> =

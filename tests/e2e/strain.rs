@@ -79,3 +79,21 @@ fn a_question_from_inside_cannot_name_a_tool_of_any_length() {
     };
     assert_eq!([read(60), read(600)], [true, false]);
 }
+
+#[test]
+fn bursts_of_calls_never_leave_the_sandbox_without_a_mediator() {
+    let program = "
+import time
+os.mkfifo('/tmp/gate')
+for turn in range(200):
+    for j in range(24):
+        if os.fork() == 0:
+            os.open('/tmp/gate', os.O_WRONLY)
+            for _ in range(20): os.close(os.open('/tmp/file', os.O_WRONLY | os.O_CREAT))
+            os._exit(0)
+    time.sleep(0.01)
+    gate = os.open('/tmp/gate', os.O_RDWR)
+    failures = sum(os.wait()[1] for _ in range(24)); os.close(gate)
+print(failures)";
+    assert_eq!(strain("", program).0, "0");
+}

@@ -69,10 +69,12 @@ impl Mediator {
             {
                 tracing::warn!("cannot add a mediator thread: {error}");
             }
-            let mut spare = 0;
-            Call::new(&self, &notification).serve(|| spare = workers.idle.fetch_add(1, SeqCst));
-            if spare >= MAX_IDLE {
-                break;
+            // One that is leaving must never count as idle, or each could leave its place to the others.
+            let (mut stays, one_more) = (false, |idle| (idle < MAX_IDLE).then_some(idle + 1));
+            Call::new(&self, &notification)
+                .serve(|| stays = workers.idle.fetch_update(SeqCst, SeqCst, one_more).is_ok());
+            if !stays {
+                return;
             }
         }
         workers.idle.fetch_sub(1, SeqCst);
@@ -80,7 +82,8 @@ impl Mediator {
 
     fn is_deserted(&self) -> bool {
         let mut listener = [PollFd::new(self.listener.as_fd(), PollFlags::empty())];
-        poll(&mut listener, PollTimeout::ZERO).is_ok_and(|ready| ready > 0)
+        poll(&mut listener, PollTimeout::ZERO).is_ok()
+            && listener[0].revents().is_some_and(|own| own.contains(PollFlags::POLLHUP))
     }
 
     /// Waits for the workers to leave. Before Linux 6.11 they stay in `receive` unless woken.
