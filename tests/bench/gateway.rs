@@ -146,6 +146,9 @@ pub fn time() {
         ("new connections a second, 8 at a time", "connections", 8),
         ("256 MiB download, MB/s", "download", 1),
     ] {
+        // srt drops connections when there are that many.
+        let mut clients: Vec<_> =
+            clients.iter_mut().filter(|(name, _)| count < 320 || *name != "srt").collect();
         let mut figures = vec![Vec::new(); clients.len()];
         // The first round only warms up.
         for round in 0..=ROUNDS {
@@ -154,7 +157,7 @@ pub fn time() {
             }
         }
         println!(" {title}");
-        compare(&clients.each_ref().map(|(name, _)| *name), &figures, "");
+        compare(&Vec::from_iter(clients.iter().map(|(name, _)| *name)), &figures, "");
     }
     clients.into_iter().for_each(|(_, client)| drop(client.finish()));
 }
