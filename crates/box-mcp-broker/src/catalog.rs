@@ -1,10 +1,11 @@
 //! What is known of a server's tools: their pins, their rules, and which may be shown or called.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use box_core::mcp::{Broker, ToolRules};
+use box_core::policy::Policy;
 use box_core::text::{clip, printable};
 use box_core::{Actor, Reason, Request, Standing};
 use parking_lot::{Mutex, MutexGuard};
@@ -43,11 +44,15 @@ pub struct Server {
 /// The rules that a call must also pass, or why there can be no call.
 pub(crate) type Listed = Result<Option<Arc<ToolRules>>, Reason>;
 
+const PINNED: &str = "pinned";
+
 #[derive(Default)]
 struct Catalog {
     /// Of the policy that it is from.
     edition: u64,
     tools: HashMap<String, Listed>,
+    /// The definitions that their rules are checked against.
+    accepted: BTreeMap<String, Json>,
     /// When the broker's own listing last ended, and whether it was whole.
     listed: Option<(Instant, bool)>,
     reported: bool,
@@ -92,13 +97,23 @@ impl Server {
         (self.notify)(&format!("mcp.{}: {text}", self.name));
     }
 
-    /// What was learned under another policy is learned again.
+    /// Under another policy the rules are worked out again. Were the tools forgotten, a call at that moment would be refused.
     fn catalog(&self) -> MutexGuard<'_, Catalog> {
         let (mut catalog, edition) = (self.catalog.lock(), self.actor.edition());
         if catalog.edition != edition {
-            *catalog = Catalog { edition, ..Catalog::default() };
+            (catalog.edition, catalog.reported) = (edition, false);
+            let (policy, Catalog { tools, accepted, .. }) = (self.actor.policy(), &mut *catalog);
+            for (name, listed) in
+                tools.iter_mut().filter(|(_, own)| !own.as_ref().is_err_and(|why| why.id == PINNED))
+            {
+                *listed = self.rules(&policy, name, accepted);
+            }
         }
         catalog
+    }
+
+    fn rules(&self, policy: &Policy, tool: &str, accepted: &BTreeMap<String, Json>) -> Listed {
+        ToolRules::new(policy, &self.name, tool, &|name| accepted.get(name)).map(|rules| rules.map(Arc::new))
     }
 
     /// The server has said that its tools have changed.
@@ -169,7 +184,8 @@ impl Server {
         let tools: Vec<_> = page.iter().filter_map(read).collect();
         let listed: Vec<_> = tools.iter().map(|(name, definition, _)| (name.as_str(), definition)).collect();
         let accepted = self.pins.see(&listed).map_err(|error| error.to_string())?;
-        let (policy, mut shown) = (&*self.actor.policy(), Vec::new());
+        self.catalog().accepted = accepted.clone();
+        let (edition, policy, mut shown) = (self.actor.edition(), &*self.actor.policy(), Vec::new());
         for (name, definition, text) in &tools {
             let change = accepted
                 .get(name)
@@ -177,18 +193,21 @@ impl Server {
                 .map(|own| Change::new(name, own, definition));
             let listed = match &change {
                 Some(_) => Err(Reason::new(
-                    "pinned",
+                    PINNED,
                     format!(
                         "This tool's definition has changed since it was first used, so it is withheld until a person has run \
                      `box mcp accept {}`.",
                         self.name
                     ),
                 )),
-                None => ToolRules::new(policy, &self.name, name, &|name| accepted.get(name))
-                    .map(|rules| rules.map(Arc::new)),
+                None => self.rules(policy, name, &accepted),
             };
             let request = self.request("tools/call", Some(("tool", name)));
-            let before = self.catalog().tools.insert(name.clone(), listed.clone());
+            let mut catalog = self.catalog();
+            // If the policy has changed meanwhile, its next use must see that.
+            catalog.edition = edition;
+            let before = catalog.tools.insert(name.clone(), listed.clone());
+            drop(catalog);
             match listed {
                 Ok(rules) if rules.as_ref().is_some_and(|rules| rules.is_always_forbidden(policy)) => {}
                 Ok(_) => shown.extend((!self.actor.never_permits(request)).then_some(*text)),

@@ -199,4 +199,6 @@ fn a_reloaded_rule_on_a_tools_arguments_applies_to_an_open_session() {
         use_tool(session, "pay", json!({"n": 9})).contains("[policy: large]")
     });
     assert_has(&use_tool(session, "pay", json!({"n": 1})), "done");
+    // Had the tools been forgotten, a call at that moment would have been refused as unlisted.
+    assert_eq!(project.read("~/server/heard").matches("tools/list").count(), 1);
 }

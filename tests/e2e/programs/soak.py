@@ -43,7 +43,9 @@ def call():
                 params = {"name": "count", "arguments": {}}
                 message = {"jsonrpc": "2.0", "id": number, "method": "tools/call", "params": params}
                 print(json.dumps(message), file=session.stdin, flush=True)
-                heard = json.loads(session.stdout.readline())["result"]["calls"]
+                reply = json.loads(session.stdout.readline())
+                assert "result" in reply, reply
+                heard = reply["result"]["calls"]
         total += heard
     return total
 
