@@ -51,7 +51,8 @@ struct Catalog {
     /// Of the policy that it is from.
     edition: u64,
     tools: HashMap<String, Listed>,
-    /// The definitions that their rules are checked against.
+    /// The definitions that their rules are checked against. None is ever removed: a tool that another stream is
+    /// just adding would otherwise have no rules after the next reload.
     accepted: BTreeMap<String, Json>,
     /// When the broker's own listing last ended, and whether it was whole.
     listed: Option<(Instant, bool)>,
@@ -118,7 +119,8 @@ impl Server {
 
     /// The server has said that its tools have changed.
     pub(crate) fn forget(&self) {
-        *self.catalog() = Catalog::default();
+        let mut catalog = self.catalog();
+        *catalog = Catalog { accepted: std::mem::take(&mut catalog.accepted), ..Catalog::default() };
     }
 
     pub(crate) fn needs_listing(&self, tool: &str) -> bool {
@@ -184,7 +186,7 @@ impl Server {
         let tools: Vec<_> = page.iter().filter_map(read).collect();
         let listed: Vec<_> = tools.iter().map(|(name, definition, _)| (name.as_str(), definition)).collect();
         let accepted = self.pins.see(&listed).map_err(|error| error.to_string())?;
-        self.catalog().accepted = accepted.clone();
+        self.catalog().accepted.extend(accepted.clone());
         let (edition, policy, mut shown) = (self.actor.edition(), &*self.actor.policy(), Vec::new());
         for (name, definition, text) in &tools {
             let change = accepted
